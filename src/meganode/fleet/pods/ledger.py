@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 
 from meganode.fleet.pods import needs
-from meganode.fleet.pods.predicates import Demand, Offer, Port, demand_of, node_of
+from meganode.fleet.pods.predicates import Demand, Offer, Port, demand_of
 from meganode.kube.types import objects_pb2 as pb
 from meganode.wire import protowire
-
-_ENDED = (b"Succeeded", b"Failed")
 
 
 class NodeInfo:
@@ -67,26 +65,28 @@ class Ledger:
     def update(self, pods: Iterable[tuple[str, bytes | None]]) -> None:
         """Takes pods as they are now, with None for one that is gone."""
         for key, pod in pods:
-            name = node_of(pod) if pod else ""
-            node = self.follow(name) if name and self.follows_all else self.nodes.get(name)
-            if pod and node and not has_ended(pod):
-                if not needs.is_unscheduled(pod):
-                    self._admitted.pop(key, None)
-                    self.give(key, demand_of(pod), node)
-                    continue
-                if self._admitted.get(key) == _uid(pod):
-                    continue
-            if key in self._homes:
+            if not (pod and self._holds_room(key, pod)) and key in self._homes:
                 self._admitted.pop(key, None)
                 self._release(key)
+
+    def _holds_room(self, key: str, pod: bytes) -> bool:
+        """If it does, it is given what it asks for now."""
+        if not (occupancy := needs.occupancy(pod)):
+            return False
+        name, uid, is_edited, is_deleted = occupancy
+        if not (node := self.follow(name) if self.follows_all else self.nodes.get(name)):
+            return False
+        if needs.is_unscheduled(pod):
+            return self._admitted.get(key) == uid
+        # Reading a demand is the costly step. Only a resize changes it, and a deleted pod is not resized.
+        is_as_admitted = self._admitted.pop(key, None) == uid and not is_edited
+        if not (is_as_admitted or (is_deleted and key in node.pods)):
+            self.give(key, demand_of(pod), node)
+        return True
 
     def _release(self, key: str) -> None:
         node = self._homes.pop(key)
         node.count(node.pods.pop(key), -1)
-
-
-def has_ended(pod: bytes) -> bool:
-    return protowire.field(pod, pb.Pod.STATUS_FIELD_NUMBER, pb.PodStatus.PHASE_FIELD_NUMBER) in _ENDED
 
 
 def _uid(pod: bytes) -> bytes:

@@ -1,5 +1,11 @@
 from collections.abc import Sequence
 
+def occupancy(pod: bytes) -> tuple[str, bytes, bool, bool] | None:
+    """Its node, its UID, whether its spec was ever edited, and whether it is being deleted.
+
+    None for a pod that holds no room, since it is unbound or has ended.
+    """
+
 def is_unscheduled(pod: bytes) -> bool:
     """Whether it has yet to be admitted, and came to its node by other means than the default scheduler."""
 

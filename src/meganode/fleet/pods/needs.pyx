@@ -1,14 +1,19 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
 """Picks out the pods that need admission, a Secret or a ConfigMap, so that the others run no Python."""
 
-from meganode.wire.protowire cimport Field, Span, find, same, span_of, take_field
+from meganode.wire.protowire cimport Field, Span, bytes_of, find, same, span_of, take_field, text_of
 
 # Field numbers, as in kube/types/tables/.
 cdef enum:
+    METADATA = 1
     SPEC = 2
     STATUS = 3
+    META_UID = 5
+    META_GENERATION = 7
+    META_DELETION_TIME = 9
     SPEC_VOLUMES = 1
     SPEC_CONTAINERS = 2
+    SPEC_NODE_NAME = 10
     SPEC_SCHEDULER_NAME = 19
     SPEC_INIT_CONTAINERS = 20
     VOLUME_SOURCE = 2
@@ -29,6 +34,23 @@ cdef enum:
 
 cdef Span DEFAULT_SCHEDULER = Span(b"default-scheduler", 17), ROOT_CA = Span(b"kube-root-ca.crt", 16)
 cdef Span POD_SCHEDULED = Span(b"PodScheduled", 12), TRUE = Span(b"True", 4), PENDING = Span(b"Pending", 7)
+cdef Span SUCCEEDED = Span(b"Succeeded", 9), FAILED = Span(b"Failed", 6)
+
+
+def occupancy(bytes pod):
+    cdef Span whole = span_of(pod), phase = find(find(whole, STATUS), POD_PHASE)
+    cdef Span node = find(find(whole, SPEC), SPEC_NODE_NAME), metadata = find(whole, METADATA)
+    cdef Span uid = Span(NULL, 0)
+    cdef Field field
+    cdef bint is_edited = False, is_deleted = False
+    if not node.size or same(phase, SUCCEEDED) or same(phase, FAILED):
+        return None
+    while take_field(&metadata, &field):
+        if field.number == META_UID:
+            uid = field.payload
+        is_edited |= field.number == META_GENERATION and field.integer > 1
+        is_deleted |= field.number == META_DELETION_TIME
+    return text_of(node), bytes_of(uid), is_edited, is_deleted
 
 
 cpdef bint is_unscheduled(bytes pod) except -1:

@@ -66,6 +66,7 @@ class Demand(NamedTuple):
     # What the node has given it, which differs only while a resize is pending.
     allocated: Mapping[str, int]
     ports: tuple[Port, ...]
+    reads_node_labels: bool
     spec: pb.PodSpec
 
 
@@ -102,7 +103,8 @@ def _demand(inputs: bytes) -> Demand:
         if container.name in given and (allocated := given[container.name].allocatedResources):
             container.resources.requests.clear()
             amounts.fill(container.resources.requests, allocated)
-    return Demand(requests, _requests(spec, from_claims), ports, spec)
+    reads_labels = bool(spec.nodeSelector) or spec.HasField("os") or spec.affinity.HasField("nodeAffinity")
+    return Demand(requests, _requests(spec, from_claims), ports, reads_labels, spec)
 
 
 def _requests(spec: pb.PodSpec, from_claims: Collection[str]) -> dict[str, int]:
@@ -137,10 +139,9 @@ def refusal(
     """The first check that the pod fails."""
     spec = demand.spec
     labels_os = _OS_LABEL.encode() in pod
-    if labels_os or spec.nodeSelector or spec.HasField("os") or spec.affinity.HasField("nodeAffinity"):
-        labels = dict(pb.ObjectMeta.FromString(offer.labels).labels)
-    else:
-        labels = {}
+    if not (labels_os or demand.reads_node_labels or demand.ports or offer.taints):
+        return _shortage(demand.requests, offer, used)
+    labels = dict(pb.ObjectMeta.FromString(offer.labels).labels)
     # A simulated node runs the system that its label names.
     system = labels.get(_OS_LABEL, "linux")
     if (
