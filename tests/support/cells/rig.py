@@ -1,0 +1,152 @@
+"""A parent and its cells in memory, with the real scheduler, on a clock that moves only while a test waits.
+
+    async with Rig(a=4, b=4) as rig:  # two cells of four nodes
+        rig.serve()
+        rig.parent.apply(deployment("web", 6))
+        await rig.until(lambda: len(rig.running()) == 6)
+        rig.cells["a"].link.cut()
+
+An exception in any process or callback fails the test at the next wait.
+"""
+
+import asyncio
+import itertools
+import random
+from dataclasses import replace
+
+from meganode.kube.controller.election import LeaseLostError
+from meganode.kube.types import kinds
+from meganode.scheduler import service as scheduler_service
+from meganode.scheduler.metrics import Metrics
+from tests.support.cells.api_server import ApiServer
+from tests.support.cells.connection import Connection
+from tests.support.cells.deployment_controller import DeploymentController
+from tests.support.cells.offers_connection import OffersConnection
+from tests.support.cells.process import Link, Process
+from tests.support.cells.stand_ins import GarbageCollector, Kubelets, is_terminating
+from tests.support.cells.workloads import namespace
+from tests.support.clock import FakeClock, settle
+from tests.support.scheduler.scheduler_rig import QUICK
+from tests.support.scheduler.scheduling import node
+
+NODE_CPUS = 4
+_SCHEDULER = replace(QUICK, backoff_initial_s=1, backoff_max_s=10)
+
+
+class ControlPlane(ApiServer):
+    """What a parent and a cell both have. Only `cells serve` comes by `link`, which a test can spoil."""
+
+    def __init__(self, rig, name):
+        super().__init__(name, rig.clock)
+        self.link, self.sent, self._rig = Link(rig.clock), rig.sent, rig
+        GarbageCollector(self)
+        self.apply(namespace("default"), namespace("kube-system"))
+
+    def connect(self, process):
+        return Connection(self, self.link, process, direct=self._rig.direct, sent=self.sent)
+
+
+class RigCell(ControlPlane):
+    def __init__(self, rig, name, nodes):
+        super().__init__(rig, name)
+        self.prefix = f"fd00:{len(rig.cells) + 1:x}"
+        self.kubelets = Kubelets(self, self.prefix)
+        DeploymentController(self)
+        self.apply(*(node(f"{name}-{n}", cpu=NODE_CPUS) for n in range(nodes)))
+        self.calls = set()  # The tasks that are answering a parent.
+        self.offer_observers = []  # Each is called with the name of a call and its answer.
+        self.scheduler = self.offers = None
+        self.restart_scheduler()
+
+    def restart_scheduler(self):
+        """Kills it, so that it forgets its reservations, and starts another."""
+        if self.scheduler:
+            self.scheduler.kill()
+        self.scheduler = process = self._rig.process("scheduler")
+        cluster = Connection(self, Link(self.clock), process)
+        process.start(scheduler_service.run(cluster, _SCHEDULER, Metrics(), process))
+
+    def connect_offers(self, process):
+        return OffersConnection(self, process)
+
+    def pods(self, app=None):
+        """By key, without those that are being deleted."""
+        return {
+            key: pod
+            for key, pod in self.all(kinds.PODS).items()
+            if not is_terminating(pod) and app in (None, pod.metadata.labels.get("app"))
+        }
+
+    def running(self, app=None):
+        return {key: pod for key, pod in self.pods(app).items() if pod.status.phase == "Running"}
+
+
+class Rig:
+    def __init__(self, *, direct=False, **nodes_by_cell):
+        self.clock, self.direct = FakeClock(), direct
+        self.sent = []  # (process, server, verb, kind, key) for each request that `cells serve` has sent
+        self.cells, self.processes = {}, []
+        self._nodes_by_cell, self._errors, self._serials = nodes_by_cell, [], itertools.count(1)
+
+    async def __aenter__(self):
+        asyncio.get_running_loop().set_exception_handler(
+            lambda _, context: self._errors.append(context.get("exception") or AssertionError(context))
+        )
+        self.parent = ControlPlane(self, "parent")
+        for name, nodes in self._nodes_by_cell.items():
+            self.add_cell(name, nodes)
+        await self.advance()
+        return self
+
+    async def __aexit__(self, error_type, *_):
+        for process in self.processes:
+            process.kill()
+        await settle()
+        if error_type is None:
+            self._raise_errors()
+
+    def add_cell(self, name, nodes):
+        self.cells[name] = cell = RigCell(self, name, nodes)
+        return cell
+
+    def process(self, program):
+        """A new process, for the caller to `start`. Its name is the actor of its writes."""
+        self.processes.append(process := Process(f"{program}-{next(self._serials)}", self.clock))
+        return process
+
+    def delay_messages(self, seed, delay_max_s=0.5):
+        """From now on each message to or from `cells serve` takes a random time, most of them little."""
+        rng = random.Random(seed)
+        for server in (self.parent, *self.cells.values()):
+            server.link.delay_s = lambda: delay_max_s * rng.random() ** 4
+
+    def running(self, app=None):
+        """The running pods of all cells, by cell and key."""
+        return {
+            (name, key): pod for name, cell in self.cells.items() for key, pod in cell.running(app).items()
+        }
+
+    def spread(self, app=None):
+        """How many pods run in each cell that has any."""
+        return {name: len(pods) for name, cell in self.cells.items() if (pods := cell.running(app))}
+
+    async def advance(self, seconds=0):
+        await self.clock.advance(seconds)
+        self._raise_errors()
+
+    async def until(self, condition, timeout_s=120):
+        deadline = self.clock.now + timeout_s
+        await self.advance()
+        while not condition():
+            assert self.clock.now < deadline, f"still not so after {timeout_s} s"
+            await self.advance(0.5)
+
+    def _raise_errors(self):
+        for process in [one for one in self.processes if one.task and one.task.done()]:
+            self.processes.remove(process)
+            if not process.task.cancelled() and (error := process.task.exception()):
+                # A leader that has lost its Lease is meant to exit.
+                rest = ExceptionGroup(f"{process.name} failed", [error]).split(LeaseLostError)[1]
+                self._errors += [rest] if rest else []
+        if self._errors:
+            raise self._errors.pop(0)
