@@ -1,5 +1,6 @@
 """KWOK's labels and annotations, with no Stage given."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,47 @@ async def test_the_delays_before_a_pod_runs_add_up(clock):
         assert statuses(cluster)["p"].phase == "Pending"
         await clock.advance(3)
         assert statuses(cluster)["p"].phase == "Running"
+
+
+@on_asyncio
+async def test_a_delay_may_be_a_time_negative_or_empty(clock):
+    due = datetime.fromtimestamp(clock.time() + 20, UTC).isoformat()
+    chaos, node_chaos = "pod-container-running-failed", "node-not-ready" + SUFFIX
+    cluster, spec = FakeCluster(clock=clock.time), {"containers": [{"name": "c", "image": "i"}]}
+
+    def put(name, delays, spec=spec, **metadata):
+        given = {f"{stage}{SUFFIX}/delay": delay for stage, delay in delays.items()}
+        add(cluster, {"metadata": {"name": name, "annotations": given}, "spec": spec}, **metadata)
+
+    def seen():
+        conditions = cluster.decoded(NODES, pb.Node)[NODE].status.conditions
+        ready = next(each.status for each in conditions if each.type == "Ready")
+        return {name: status.phase for name, status in statuses(cluster).items()} | {NODE: ready}
+
+    async with running_fleet(cluster, 1, clock):
+        node = cluster.decoded(NODES, pb.Node)[NODE]
+        node.metadata.labels[node_chaos], node.metadata.annotations[f"{node_chaos}/delay"] = "true", due
+        cluster.put(NODES, node)
+        at_once = {"past": "2020-01-01T00:00:00.123456789+05:30", "negative": "-1h", "empty": ""}
+        for name, delay in at_once.items():
+            put(name, {"pod-ready": delay})
+        put("no-zone", {"pod-ready": "2020-01-01T00:00:00"})
+        put("start", {"pod-create": "9s", "pod-ready": due})
+        inits = [{"name": name, "image": "i"} for name in "xy"]
+        put("init", {"pod-init-container-completed": due}, spec | {"initContainers": inits})
+        put("job", {"pod-ready": "9s", "pod-complete": due}, spec | {"restartPolicy": "Never"}, **JOB)
+        put("chaos", {"pod-ready": "9s", chaos: due}, labels={chaos + SUFFIX: "true"})
+        put("deleted", {"pod-delete": due})
+        await clock.advance(5)
+        await cluster.delete(PODS, "default/deleted", grace_s=15)
+        await clock.advance(14)
+        settled = dict.fromkeys(at_once, "Running") | {"no-zone": "Failed"}
+        running = dict.fromkeys(("job", "chaos", "deleted"), "Running")
+        assert seen() == settled | running | {"start": "Pending", "init": "Pending", NODE: "True"}
+        await clock.advance(4)
+        ended = {"job": "Succeeded", "chaos": "Failed", NODE: "False"}
+        assert seen() == settled | ended | {"start": "Running", "init": "Running"}
+        assert "or a time such as" in statuses(cluster)["no-zone"].message
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ class NodeChaos:
                     timer.cancel()
             elif name not in self._timers:
                 has_failed = _shows(pb.Node.FromString(value), failure)
-                delay_s = self._timing.within(failure.delay, failure.stage, name, 0)
+                bounds = failure.delay.after(self._clock.time())
+                delay_s = self._timing.within(bounds, failure.stage, name, 0)
                 self._timers[name] = None if has_failed else self._clock.call_later(delay_s, self._fail, name)
 
     def has_failed(self, name: str) -> bool:

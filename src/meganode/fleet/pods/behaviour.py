@@ -76,7 +76,10 @@ def _warn_once(message: str) -> None:
 
 
 class Behaviour:
-    """Raises MeganodeError, at once or when asked, for an annotation that cannot be read."""
+    """Raises MeganodeError, at once or when asked, for an annotation that cannot be read.
+
+    A wait is asked for with the second `since` in which it began, as KWOK's annotations may say when it ends.
+    """
 
     def __init__(self, key: str, metadata: pb.ObjectMeta, timing: Timing) -> None:
         self._key, self._timing = key, timing
@@ -109,7 +112,7 @@ class Behaviour:
     @property
     def starts_plainly(self) -> bool:
         """Whether the status with which the pod starts is that of a pod with no annotations."""
-        if self._has_markers and (self._fails_to_start or self._marked_s(markers.INIT_STAGES) is not None):
+        if self._fails_to_start or (self._has_markers and self._marked_s(markers.INIT_STAGES, 0) is not None):
             return False
         return not self._own and annotations.READY not in self._shared
 
@@ -125,28 +128,29 @@ class Behaviour:
             for name in self._own.keys() - {*names, *ephemeral}:
                 _warn_once(f"a pod has an annotation for the container {name!r}, but no such container")
 
-    def start_delay_s(self) -> float:
+    def start_delay_s(self, since: int) -> float:
         if self._fails_to_start:
             return math.inf
-        marked_s = None if annotations.START_DELAY in self._shared else self._marked_s(markers.START_STAGES)
+        stages = () if annotations.START_DELAY in self._shared else markers.START_STAGES
+        marked_s = self._marked_s(stages, since)
         return self._timing.start_delay_s(self._key, self._shared) if marked_s is None else marked_s
 
-    def failure_delay_s(self, failure: markers.Failure) -> float:
-        return self._timing.within(failure.delay, failure.stage, self._key, 0)
+    def failure_delay_s(self, failure: markers.Failure, since: int) -> float:
+        return self._timing.within(failure.delay.after(since), failure.stage, self._key, 0)
 
-    def deletion_delay_s(self, grace_s: int) -> float:
+    def deletion_delay_s(self, grace_s: int, since: int) -> float:
         """How long the node takes to notice a deletion."""
-        bounds = markers.deletion_delay(self._shared, grace_s) if self._has_markers else None
-        return self._timing.within(bounds, "delete", self._key, 0) if bounds else 0.0
+        delay = markers.deletion_delay(self._shared, grace_s) if self._has_markers else None
+        return self._timing.within(delay.after(since), "delete", self._key, 0) if delay else 0.0
 
-    def run_time_s(self, name: str, role: Role, attempt: int) -> float:
+    def run_time_s(self, name: str, role: Role, attempt: int, since: int) -> float:
         """Infinite for a container that runs until it is stopped."""
         key, given = self._of(name, role)
         if self._has_markers and annotations.RUN_TIME not in given:
             if self.failure and role is Role.REGULAR:
                 return math.inf
             stages = {Role.INIT: markers.INIT_STAGES, Role.REGULAR: ("pod-complete",) * self._is_job}
-            if (marked_s := self._marked_s(stages.get(role, ()), attempt)) is not None:
+            if (marked_s := self._marked_s(stages.get(role, ()), since, attempt)) is not None:
                 return marked_s
         ends = annotations.EXIT_CODE in given or annotations.EXIT_REASON in given
         found = self._timing.run_time_s(key, given, attempt, ends or (self._is_job and role is Role.REGULAR))
@@ -180,13 +184,12 @@ class Behaviour:
             return Exit(0 if role is Role.SIDECAR else EXIT_TERMINATED)
         return Exit(code)
 
-    def _marked_s(self, stages: Iterable[str], attempt: int = 0) -> float | None:
+    def _marked_s(self, stages: Iterable[str], since: int, attempt: int = 0) -> float | None:
         """The delays of these Stages of KWOK's together, if an annotation gives any."""
-        drawn = [
-            self._timing.within(bounds, stage, self._key, attempt)
-            for stage in (stages if self._has_markers else ())
-            if (bounds := markers.delay_of(self._shared, stage))
-        ]
+        drawn: list[float] = []
+        for stage in stages if self._has_markers else ():
+            if delay := markers.delay_of(self._shared, stage):
+                drawn.append(self._timing.within(delay.after(since + sum(drawn)), stage, self._key, attempt))
         return sum(drawn) if drawn else None
 
     def _of(self, name: str, role: Role) -> tuple[str, Mapping[str, str]]:

@@ -3,19 +3,22 @@
 from copy import deepcopy
 
 from meganode.fleet import markers
+from meganode.fleet.pods.behaviour import Behaviour
 from meganode.fleet.pods.moment import Moment
 from meganode.fleet.pods.status import NO_REASON
 from meganode.fleet.pods.sync import PodSync
 from meganode.kube.types import objects_pb2 as pb
 
 
-def fail_if_due(pod: pb.Pod, sync: PodSync, failure: markers.Failure, delay_s: float, moment: Moment) -> None:
+def fail_if_due(
+    pod: pb.Pod, sync: PodSync, failure: markers.Failure, behaviour: Behaviour, moment: Moment
+) -> None:
     status, is_init = pod.status, failure.stage == markers.INIT_CONTAINER_FAILED
     if status.phase != ("Pending" if is_init else "Running"):
         return
     containers = status.initContainerStatuses if is_init else status.containerStatuses
     since = max([status.startTime.seconds, *(each.state.running.startedAt.seconds for each in containers)])
-    if not moment.has_passed(since, delay_s):
+    if not moment.has_passed(since, behaviour.failure_delay_s(failure, since)):
         return
     others = status.containerStatuses if is_init else status.initContainerStatuses
     states = [deepcopy(each.state) for each in others]

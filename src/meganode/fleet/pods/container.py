@@ -137,8 +137,9 @@ class Container:
 
     def exit_if_due(self) -> bool:
         status, context = self.status, self._context
-        run_time_s = context.behaviour.run_time_s(self.name, self.role, status.restartCount)
-        if not context.moment.has_passed(status.state.running.startedAt.seconds, run_time_s):
+        started = status.state.running.startedAt.seconds
+        run_time_s = context.behaviour.run_time_s(self.name, self.role, status.restartCount, started)
+        if not context.moment.has_passed(started, run_time_s):
             return False
         self.terminate(
             context.behaviour.exit(self.name, self.role, status.restartCount), context.moment.second
@@ -151,8 +152,9 @@ class Container:
         signalled_s = min(max(self.spec.lifecycle.preStop.sleep.seconds, turn_s), grace_s)
         killed_s = max(grace_s, signalled_s + _GRACE_MIN_S)
         exits_s = signalled_s + behaviour.stop_delay_s(self.name, self.role)
-        run_time_s = behaviour.run_time_s(self.name, self.role, status.restartCount)
-        finishes_s = status.state.running.startedAt.seconds + run_time_s - since
+        started = status.state.running.startedAt.seconds
+        run_time_s = behaviour.run_time_s(self.name, self.role, status.restartCount, started)
+        finishes_s = started + run_time_s - since
         if finishes_s < min(exits_s, killed_s):
             return max(0.0, finishes_s), behaviour.exit(self.name, self.role, status.restartCount)
         if exits_s <= killed_s:

@@ -68,15 +68,14 @@ def next_step(
         behaviour.check_names(pod.spec)
         is_plain = behaviour.starts_plainly and obstacles == NO_OBSTACLES and not kubelet.every_status
         if is_plain and not deleting and _fits_template(pod, is_new):
-            return start(behaviour.start_delay_s(), status.startTime.seconds, moment)
+            delay_s = behaviour.start_delay_s(status.startTime.seconds or moment.second)
+            return start(delay_s, status.startTime.seconds, moment)
         before = status.SerializeToString()
         sync = PodSync(pod, kubelet, behaviour, moment, obstacles)
         had_sandbox = sync.has_sandbox
         sync.run()
         if behaviour.failure and not deleting:
-            chaos.fail_if_due(
-                pod, sync, behaviour.failure, behaviour.failure_delay_s(behaviour.failure), moment
-            )
+            chaos.fail_if_due(pod, sync, behaviour.failure, behaviour, moment)
     except MeganodeError as error:
         PodSync(pod, kubelet, NO_BEHAVIOUR, moment).fail(Reason("InvalidAnnotation", str(error)))
         return _report(pod)
@@ -96,9 +95,8 @@ def start(delay_s: float, start_time: int, moment: Moment) -> Step:
 
 def _has_noticed_deletion(pod: pb.Pod, behaviour: Behaviour, moment: Moment) -> bool:
     grace_s = pod.metadata.deletionGracePeriodSeconds
-    return moment.has_passed(
-        pod.metadata.deletionTimestamp.seconds - grace_s, behaviour.deletion_delay_s(grace_s)
-    )
+    since = pod.metadata.deletionTimestamp.seconds - grace_s
+    return moment.has_passed(since, behaviour.deletion_delay_s(grace_s, since))
 
 
 def _fits_template(pod: pb.Pod, is_new: bool) -> bool:

@@ -125,9 +125,10 @@ class PodSync:
 
     def _run(self) -> None:
         if not self.has_sandbox:
+            since = self._status.startTime.seconds
             self.has_sandbox = not (
                 self._obstacles.unmounted or (self.is_new and self._every_status)
-            ) and self._moment.has_passed(self._status.startTime.seconds, self._behaviour.start_delay_s())
+            ) and self._moment.has_passed(since, self._behaviour.start_delay_s(since))
             self._conditions.set(SANDBOX, self.has_sandbox)
         changed = False
         if restarting := self._restarting_all():

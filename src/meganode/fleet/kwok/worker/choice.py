@@ -1,19 +1,18 @@
 """Chooses the Stage for an object, draws its delay, and renders its templates, by KWOK's rules. No I/O."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from datetime import datetime, timedelta
+from contextlib import contextmanager
+from datetime import timedelta
 from functools import lru_cache
 from random import Random
 from typing import Any
 
-from meganode.durations import parse_duration_s
 from meganode.fleet.kwok.messages import Answer, Question, Reply, Request
 from meganode.fleet.kwok.worker import functions
 from meganode.fleet.kwok.worker.queries import Subject, compile_cel, compile_jq
 from meganode.fleet.kwok.worker.templates import Template
+from meganode.fleet.markers import parse_delay_s
 from meganode.fleet.stage import Delay, MatchExpression, Source, Stage, StageError
 from meganode.kube.files import documents, yaml_reader
 
@@ -148,11 +147,8 @@ def _seconds(source: Source | None, default_ms: int | None, subject: Subject, no
             return value.total_seconds()
         case int() | float() if source and source.cel:
             return value / 1e9
-        case str() if (seconds := parse_duration_s(value.lstrip("+-"))) is not None:
-            return 0.0 if value.startswith("-") else seconds
-        case str() if re.fullmatch(r"\d{4}-.*T.*(Z|[+-]\d\d:\d\d)", value):
-            with suppress(ValueError):
-                return datetime.fromisoformat(value).timestamp() - now
+        case str() if (seconds := parse_delay_s(value, now)) is not None:
+            return seconds
     return None if default_ms is None else default_ms / 1000
 
 
