@@ -131,6 +131,8 @@ def _objects(origin: str, place: str, document: Any, depth: int = 0) -> Iterator
 
 
 def _manifest(origin: str, place: str, body: dict[str, Any]) -> Manifest:
+    if "items" in body and "kind" not in body:  # kubectl writes a list's kind after its items.
+        raise MeganodeError(f"{origin}: {place} has items and no kind; was the file cut short?")
     for field in ("kind", "apiVersion"):
         if not body.get(field) or not isinstance(body[field], str):
             raise MeganodeError(f"{origin}: {place}: {field}: every Kubernetes object needs one")

@@ -122,6 +122,8 @@ class _Builder:
         is_key = parent.key is _NO_KEY and type(parent.value) is dict
         if is_key and text == "<<" and (event.implicit[0] or event.tag == _MERGE_TAG):
             parent.key = _MERGE
+        elif is_key and text == "apiVersion" and len(self._open) == 2 and _is_whole_dump(parent.value):
+            raise ValueError("another object begins here, and would replace the one above; put --- before it")
         else:
             self._add(value, 0)
 
@@ -171,6 +173,14 @@ class _Builder:
         else:
             parent.value[parent.key] = value
         parent.key = _NO_KEY
+
+
+def _is_whole_dump(mapping: dict[str, Any]) -> bool:
+    """`kubectl get -o yaml >> FILE` writes no separator, and of two equal keys the later would count."""
+    match mapping:
+        case {"apiVersion": _, "items": list()} | {"apiVersion": _, "metadata": {"uid": _}}:
+            return True
+    return False
 
 
 def _merge(mapping: dict[str, Any], value: Any) -> None:
