@@ -94,7 +94,7 @@ def test_the_summary_says_what_was_left_out_and_why():
     summary = str(prepared(older_cluster()).summary)
     assert "Left out 1 Pod (old/leaving): they were being deleted." in summary
     assert "Left out 1 ResourcePatch: the changes in a KWOK recording are not replayed." in summary
-    assert "Changed 1 Node (worker-b): they were not healthy" in summary
+    assert "Changed 1 Node (worker-b): they are made healthy" in summary
 
 
 def test_dependents_go_with_what_was_being_deleted():
@@ -178,6 +178,43 @@ def test_a_daemon_set_that_names_its_node_is_copied_with_it():
     copy = items["DaemonSet a-copy2/agent"]
     assert copy.spec["template"]["spec"]["nodeSelector"] == {HOSTNAME: "n-copy2"}
     assert items["Pod a-copy2/agent-x"].controller["uid"] == copy.uid
+
+
+def test_a_daemon_sets_unscheduled_pod_stays_beside_it_and_waits_for_the_copy_of_its_node():
+    def affinity(name):
+        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        return {"nodeAffinity": required}
+
+    agent = workload("DaemonSet", "a/agent")
+    waiting = pod("a/agent-x", "n", "agent", owner=agent, phase="Pending", affinity=affinity("n"))
+    del waiting["spec"]["nodeName"]
+    items = loaded([node("n"), agent, waiting], multiply=2)
+    assert [name for name in items if name.startswith("Pod ")] == ["Pod a/agent-x", "Pod a/agent-x-copy2"]
+    copy = items["Pod a/agent-x-copy2"]
+    assert copy.spec["affinity"] == affinity("n-copy2")
+    assert copy.controller["uid"] == items["DaemonSet a/agent"].uid
+
+
+def test_a_misspelt_kind_is_not_taken_for_a_stored_one():
+    assert loaded([dumped("v1", "Secret.", "a/keys")])["Secret. a/keys"].kind == "Secret."
+
+
+@pytest.mark.parametrize("first", [node("a"), {"apiVersion": "v1", "items": [node("a")], "kind": "List"}])
+def test_yaml_outputs_with_nothing_between_them_lose_no_object(tmp_path, first):
+    path, above = tmp_path / "all.yaml", yaml.safe_dump(first)
+    below = yaml.safe_dump({"apiVersion": "v1", "items": [node("b")], "kind": "List"})
+    path.write_text(above + below)
+    with pytest.raises(MeganodeError, match=f"line {len(above.splitlines()) + 1}: another object.* put ---"):
+        read_inputs([path])
+    path.write_text(f"{above}---\n{below}")
+    assert [manifest.title for manifest in read_inputs([path]).dumped] == ["Node a", "Node b"]
+
+
+def test_a_yaml_list_that_was_cut_short_is_refused_as_such(tmp_path):
+    (path := tmp_path / "all.yaml").write_text(yaml.safe_dump({"apiVersion": "v1", "items": [node("a")]}))
+    with pytest.raises(MeganodeError, match="cut short"):
+        read_inputs([path])
 
 
 def test_the_names_of_copies_are_short_enough_and_distinct():

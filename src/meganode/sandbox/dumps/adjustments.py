@@ -174,7 +174,7 @@ def _node(node: Item) -> str | None:
     if len(kept) == len(taints):
         return None
     node.spec["taints"] = kept
-    return "they were not healthy, and are here, so that their pods are not evicted"
+    return "they are made healthy, so that their pods are not evicted"
 
 
 def _service(service: Item) -> None:

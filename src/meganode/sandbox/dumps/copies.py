@@ -102,7 +102,8 @@ class Copier:
 
     def _is_of_a_node(self, item: Item) -> bool:
         if item.kind == "Pod":
-            return is_of_its_node(item) and "nodeName" in item.spec
+            # A DaemonSet's pod that is not yet scheduled names its node by an affinity.
+            return is_of_its_node(item)
         if item.kind == _SLICE:
             if is_local := "nodeName" in item.spec:
                 self._pools.add(item.spec["pool"]["name"])

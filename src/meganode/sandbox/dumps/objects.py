@@ -75,7 +75,8 @@ class Item:
 
     @classmethod
     def of(cls, origin: str, body: Json) -> "Item":
-        return cls(origin, body, f"{body['kind']}.{body['apiVersion'].rpartition('/')[0]}".rstrip("."))
+        group = body["apiVersion"].rpartition("/")[0]
+        return cls(origin, body, f"{body['kind']}.{group}" if group else body["kind"])
 
     @classmethod
     def checked(cls, manifest: Manifest) -> "Item":
