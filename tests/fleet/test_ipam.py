@@ -1,10 +1,10 @@
 import asyncio
 import random
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 import numpy as np
 
-from meganode.fleet import ipam
+from meganode.fleet import identifiers, ipam
 from meganode.fleet.ipv4 import Allocator
 from meganode.kube.types import objects_pb2 as pb
 from meganode.kube.types.kinds import NODES, PODS
@@ -21,6 +21,22 @@ def take(allocator, *hints):
 
 def pod_with(*addresses, name="p"):
     return pb.Pod(metadata={"name": name}, status={"podIPs": [{"ip": each} for each in addresses]})
+
+
+def test_subnets_follow_one_another_and_each_reads_only_its_own():
+    subnets = [ipam.parse_subnet(f"{number}/11") for number in range(1, 12)]
+    ends = [take(each, 0, each.size - 1) for each in map(ipam.for_pods, subnets)]
+    everything = [address for pair in ends for address in pair]
+    assert everything == sorted(set(everything))
+    assert IPv4Address(everything[-1]) in IPv4Network("240.0.0.0/5")
+    for subnet, own in zip(subnets, ends, strict=True):
+        restarted = ipam.for_pods(subnet)
+        restarted.mark_pods([pod_with(each).SerializeToString() for each in everything])
+        assert restarted.marked == 2
+        assert not set(take(restarted, 0, restarted.size - 1)) & set(own)
+        [text] = identifiers.addresses(subnet.ipv6(identifiers.POD_NETWORK), np.array([7])).astype(str)
+        assert str(IPv6Address(text)) == text
+        assert IPv6Address(text) in IPv6Network(f"fd6d:6e00:0:{subnet.number:x}::/64")
 
 
 def test_each_range_keeps_to_its_network_and_reads_what_it_writes():
@@ -74,7 +90,7 @@ async def test_live_pods_never_share_an_address_though_the_range_is_used_many_ti
 @on_asyncio
 async def test_pods_and_nodes_have_both_families_and_a_restart_takes_no_address_twice(clock, monkeypatch):
     # So few that versions wrap around.
-    monkeypatch.setattr(ipam, "for_pods", lambda: Allocator(240, 64))
+    monkeypatch.setattr(ipam, "for_pods", lambda _: Allocator(240, 64))
     cluster = FakeCluster()
     for run in (1, 2, 3):
         for number in range(20):

@@ -29,6 +29,9 @@ def fleet(
         Path | None, typer.Option(metavar="FILE", help="Register these node pools instead.")
     ] = None,
     name: drive.Name = "node",
+    subnet: Annotated[
+        str, typer.Option(metavar="K/N", help="Take addresses only from the Kth of N parts of each range.")
+    ] = "1/1",
     pods: Annotated[
         int, typer.Option(min=0, max=_COUNT_MAX, help="Pods to create once the nodes are ready.")
     ] = 0,
@@ -89,6 +92,7 @@ def fleet(
     from meganode.fleet import builtin
     from meganode.fleet.configure import configure, parsed
     from meganode.fleet.fleet import Fleet
+    from meganode.fleet.ipam import parse_subnet
     from meganode.fleet.nodes.scaling import with_stored_sizes
     from meganode.fleet.progress import Progress
     from meganode.fleet.settings import Settings
@@ -108,6 +112,7 @@ def fleet(
     settings = Settings(
         inventory=inventory,
         name=name,
+        subnet=parsed("--subnet", parse_subnet, subnet),
         adopt_kwok=adopt_kwok,
         taint=taint,
         kubelet_watches=kubelet_watches,

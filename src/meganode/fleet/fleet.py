@@ -53,7 +53,7 @@ class Fleet:
             raise MeganodeError("--node-identities needs --gateway-kubeconfig, and cannot go with --store")
         self._as_nodes = as_nodes = gateway if settings.node_identities else None
         self._cluster, self._settings, self._clock = cluster, settings, clock
-        self._table = NodeTable(settings.inventory.series)
+        self._table = NodeTable(settings.inventory.series, settings.subnet)
         leases = gateway.lease_writer() if gateway else None
         self._heartbeats = Heartbeats(cluster, self._table, settings.lease_period_s, leases, clock=clock)
         self._taints = Taints(cluster, self._table, settings.taint, clock)

@@ -12,8 +12,11 @@ again. The second list protects an address whose write was still on its way duri
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from meganode.errors import MeganodeError
 from meganode.fleet.ipv4 import ADDRESSES_PER_FIRST_OCTET, Allocator
 from meganode.kube.client.cluster import Cluster, ClusterError
 from meganode.kube.types.kinds import Kind
@@ -21,17 +24,43 @@ from meganode.runtime.clock import Clock
 
 _CHECK_INTERVAL_S = 5.0
 _log = logging.getLogger(__name__)
+_SUBNETS_MAX = 256
+
+
+class Subnet(NamedTuple):
+    """One of `parts` equal parts of the fleet's ranges, numbered from 1, for clusters on one network."""
+
+    number: int = 1
+    parts: int = 1
+
+    def ipv6(self, network: str) -> str:
+        """Its own /64 beside one of those in `identifiers`."""
+        return network if self.parts == 1 else f"{network.removesuffix(':')}0:{self.number:x}:"
+
+    def ipv4(self, first_octet: int, octets: int) -> Allocator:
+        size = octets * ADDRESSES_PER_FIRST_OCTET // self.parts
+        return Allocator(first_octet, size, (self.number - 1) * size)
+
+
+WHOLE = Subnet()
+
+
+def parse_subnet(text: str) -> Subnet:
+    found = re.fullmatch("([0-9]{1,3})/([0-9]{1,3})", text)
+    if not (found and 1 <= int(found[1]) <= int(found[2]) <= _SUBNETS_MAX):
+        raise MeganodeError(f"{text!r} is not K/N, with K from 1 to N and N up to {_SUBNETS_MAX}")
+    return Subnet(int(found[1]), int(found[2]))
 
 
 # Both are in 240.0.0.0/4, which is reserved, and routed neither on the internet nor in most private networks.
-def for_pods() -> Allocator:
+def for_pods(subnet: Subnet = WHOLE) -> Allocator:
     """30 million addresses in 240.0.0.0/5."""
-    return Allocator(240, 8 * ADDRESSES_PER_FIRST_OCTET)
+    return subnet.ipv4(240, 8)
 
 
-def for_nodes() -> Allocator:
+def for_nodes(subnet: Subnet = WHOLE) -> Allocator:
     """15 million addresses in 248.0.0.0/6."""
-    return Allocator(248, 4 * ADDRESSES_PER_FIRST_OCTET)
+    return subnet.ipv4(248, 4)
 
 
 async def collect_garbage(

@@ -10,7 +10,9 @@ class Allocator:
     marked: int
     """How many addresses were marked or handed out since the last `age`."""
 
-    def __init__(self, first_octet: int, size: int) -> None: ...
+    def __init__(self, first_octet: int, size: int, start: int = 0) -> None:
+        """The range begins `start` addresses after the first that has this octet."""
+
     def age(self) -> None:
         """An address that is not marked again stays taken through one call, and is free after the second."""
 

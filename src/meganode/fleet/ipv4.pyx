@@ -32,13 +32,14 @@ cdef Span INTERNAL_IP = Span(b"InternalIP", 10)
 @cython.final
 cdef class Allocator:
     cdef readonly int64_t size, marked
-    cdef int64_t _first_octet, _stride
+    cdef int64_t _first_octet, _start, _stride
     cdef uint8_t[::1] _young, _old
 
-    def __init__(self, int first_octet, int64_t size):
-        if not (0 < size and OCTET_MIN <= first_octet and first_octet + (size - 1) // PER_FIRST_OCTET < 255):
+    def __init__(self, int first_octet, int64_t size, int64_t start=0):
+        last_octet = first_octet + (start + size - 1) // PER_FIRST_OCTET
+        if not (0 < size and 0 <= start and OCTET_MIN <= first_octet and last_octet < 255):
             raise ValueError("the range does not fit")
-        self._first_octet, self.size = first_octet, size
+        self._first_octet, self._start, self.size = first_octet, start, size
         # Steps of the golden ratio leave a run of taken addresses soonest. These also visit every address.
         self._stride = int(size * 0.618)
         while np.gcd(self._stride, size) != 1:
@@ -70,7 +71,7 @@ cdef class Allocator:
         cdef uint32_t at
         for row in range(numbers.shape[0]):
             if numbers[row]:
-                at = numbers[row] - 1
+                at = self._start + numbers[row] - 1
                 write_octet(&texts[row, 0], self._first_octet + at // PER_FIRST_OCTET)
                 write_octet(&texts[row, 4], OCTET_MIN + at // (OCTET_VALUES * OCTET_VALUES) % OCTET_VALUES)
                 write_octet(&texts[row, 8], OCTET_MIN + at // OCTET_VALUES % OCTET_VALUES)
@@ -122,7 +123,8 @@ cdef class Allocator:
             if at < 0 or text.at[start - 1] != c"." or not 0 <= octet < OCTET_VALUES:
                 return 0
             at = at * OCTET_VALUES + octet
-        return self._mark(at) if at < self.size else 0
+        at -= self._start
+        return self._mark(at) if 0 <= at < self.size else 0
 
     cdef inline uint32_t _mark(self, int64_t at) noexcept:
         self.marked += not self._young[at >> 3] >> (at & 7) & 1

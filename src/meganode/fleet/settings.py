@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from meganode.fleet.adoption import NodeSelection
+from meganode.fleet.ipam import WHOLE, Subnet
 from meganode.fleet.stage import Stage
 from meganode.fleet.timing import Timing
 from meganode.fleet.workload import Workload
@@ -15,6 +16,7 @@ class Settings:
     inventory: Inventory
     # The fleet owns the nodes that carry its name.
     name: str = "node"
+    subnet: Subnet = WHOLE
     workload: Workload | None = None
     timing: Timing = field(default_factory=Timing)
     # Shell patterns of the images that no node can pull.

@@ -87,7 +87,8 @@ class Nodes(Informer):
                 self._name_in_use = changes.keys[at]
         if len(lacking := np.flatnonzero(ours & (addresses == b""))):
             numbers = np.array(changes.versions)[lacking]
-            addresses[lacking] = identifiers.addresses(identifiers.ADOPTED_NODE_NETWORK, numbers)
+            network = self._settings.subnet.ipv6(identifiers.ADOPTED_NODE_NETWORK)
+            addresses[lacking] = identifiers.addresses(network, numbers)
 
         known = rows >= 0
         rows = rows[known]
@@ -218,12 +219,12 @@ class Nodes(Informer):
         shapes = self._tainted_shapes if self._taints and self._taints.in_force else inventory.shapes
         # `series` keeps the addresses apart from another fleet's, and from another pool's that has grown.
         fleet_number = zlib.crc32(series.encode()) >> 2
-        ipv4 = self._table.ipv4_range
+        ipv4, network = self._table.ipv4_range, self._settings.subnet.ipv6(identifiers.NODE_NETWORK)
         return self._keys.fill(names), self._template.fill(
             names,
             inventory.zone.take(rows),
             inventory.rack.take(rows),
-            identifiers.addresses(identifiers.NODE_NETWORK, rows | fleet_number << _ROW_BITS),
+            identifiers.addresses(network, rows | fleet_number << _ROW_BITS),
             ipv4.texts(ipv4.allocate(rows + fleet_number)),
             identifiers.random_uids(count),
             identifiers.random_hex(count),

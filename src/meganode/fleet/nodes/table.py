@@ -15,7 +15,7 @@ class NodeTable:
     A row keeps its name for ever.
     """
 
-    def __init__(self, series: list[tuple[str, int]]) -> None:
+    def __init__(self, series: list[tuple[str, int]], subnet: ipam.Subnet = ipam.WHOLE) -> None:
         self.index = NodeIndex(series)
         self._series, self._reserved = dict(series), dict(series)
         self.name = np.concatenate(
@@ -25,7 +25,7 @@ class NodeTable:
         self.state: NDArray[np.uint8] = np.zeros(size, np.uint8)  # a NodeState
         self.uid: NDArray[np.bytes_] = np.zeros(size, identifiers.UID_DTYPE)
         self.address: NDArray[np.bytes_] = np.zeros(size, identifiers.ADDRESS_DTYPE)
-        self.ipv4_range = ipam.for_nodes()
+        self.ipv4_range = ipam.for_nodes(subnet)
         self.ipv4: NDArray[np.uint32] = np.zeros(size, np.uint32)  # its second address, in that range
         # Times ending in `_at` are monotonic. `_busy` holds from when a write is queued until it is answered.
         self.status_due_at = np.zeros(size)

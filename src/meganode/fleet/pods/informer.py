@@ -113,7 +113,8 @@ class Pods(Informer):
         }
         self._timers: dict[str, _Scheduled] = {}
         self._relist = asyncio.Event()
-        self._ipv4 = ipam.for_pods()
+        self._ipv4 = ipam.for_pods(settings.subnet)
+        self._network = settings.subnet.ipv6(identifiers.POD_NETWORK)
         self._hooks: list[PodHook] = []
         self._waiting: dict[str, _Waiting] = {}
 
@@ -136,7 +137,7 @@ class Pods(Informer):
         """For a hook that starts a pod itself: an IPv4 address if one is free, and an IPv6 one."""
         numbers = np.array([version])
         ipv4 = self._ipv4.texts(self._ipv4.allocate(numbers))
-        both = ipv4[0], identifiers.addresses(identifiers.POD_NETWORK, numbers)[0]
+        both = ipv4[0], identifiers.addresses(self._network, numbers)[0]
         return [each.decode() for each in both if each]
 
     @property
@@ -344,7 +345,7 @@ class Pods(Informer):
         if not for_pods:
             return np.zeros(len(at), "S1"), np.zeros(len(at), "S1"), *hosts
         # No two pods ever have the same version, so IPv6 addresses need no allocator.
-        ipv6 = identifiers.addresses(identifiers.POD_NETWORK, numbers)
+        ipv6 = identifiers.addresses(self._network, numbers)
         return ipv6, self._ipv4.texts(self._ipv4.allocate(numbers)), *hosts
 
     def _tell_hooks(self, queue: BatchQueue[list[Pod]], pods: list[Pod], results: Results) -> None:
