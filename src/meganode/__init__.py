@@ -6,14 +6,25 @@ from typing import TYPE_CHECKING, Any
 from meganode.errors import MeganodeError, ThresholdError
 
 if TYPE_CHECKING:
-    from meganode.sandbox.api import Cluster, up
+    from meganode.sandbox.api import Cell, Cluster, up
     from meganode.scheduler.offline.placement import Capacity, Placement, how_many, place
 
-__all__ = ["Capacity", "Cluster", "MeganodeError", "Placement", "ThresholdError", "how_many", "place", "up"]
+__all__ = [
+    "Capacity",
+    "Cell",
+    "Cluster",
+    "MeganodeError",
+    "Placement",
+    "ThresholdError",
+    "how_many",
+    "place",
+    "up",
+]
 
 # Loaded on first use, so that importing the package stays quick.
 _HOMES = {
     "Capacity": "meganode.scheduler.offline.placement",
+    "Cell": "meganode.sandbox.api",
     "Cluster": "meganode.sandbox.api",
     "Placement": "meganode.scheduler.offline.placement",
     "how_many": "meganode.scheduler.offline.placement",

@@ -37,6 +37,12 @@ class _Kind(enum.StrEnum):
     NODES = "nodes"
 
 
+class _CellAction(enum.StrEnum):
+    STOP = "stop"
+    FREEZE = "freeze"
+    START = "start"
+
+
 @app.command()
 def scale(
     arguments: Annotated[list[str], typer.Argument(metavar="[POOL] SIZE", show_default=False)],
@@ -49,9 +55,9 @@ def scale(
     """Grow or shrink a pool, or without one the nodes of --nodes."""
     if len(arguments) > 2:
         raise typer.BadParameter("give one pool and its size")
-    pool, size = arguments[0] if len(arguments) == 2 else name, values.of("SIZE", values.count, arguments[-1])
+    pool, size = arguments[0] if len(arguments) == 2 else None, values.of("SIZE", values.count, arguments[-1])
     _driver(directory, kubeconfig, store, name).scale(size, pool, timeout=_seconds(timeout))
-    print(f"the pool {pool} has {_nodes(size)}")
+    print(f"the pool {pool or name} has {_nodes(size)}")
 
 
 @app.command("revive", help="Bring failed nodes back.")
@@ -103,6 +109,24 @@ def _fail_or_revive(
         print_json({"nodes": chosen})
     else:
         print(f"{'failed' if failed else 'revived'} {_nodes(len(chosen))}")
+
+
+@app.command()
+def cell(
+    action: Annotated[_CellAction, typer.Argument(metavar="stop|freeze|start", show_default=False)],
+    name: Annotated[str, typer.Argument(metavar="CELL", show_default=False)],
+    directory: Annotated[Path, _DIRECTORY],
+    timeout: _Timeout = "5m",
+) -> None:
+    """Stop or freeze a whole cell of `meganode up --cells`, or bring it back."""
+    from meganode.sandbox.api import Cluster
+
+    cells = Cluster(directory).cells
+    if name not in cells:
+        has = f"only {', '.join(cells)}" if cells else "since it was started without --cells"
+        raise MeganodeError(f"the cluster in {directory} has no cell named {name!r}, {has}")
+    getattr(cells[name], action.value)(timeout=_seconds(timeout))
+    print(f"{name} is {cells[name].state}")
 
 
 @app.command()

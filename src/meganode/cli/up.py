@@ -106,6 +106,20 @@ def up(
         list[Path] | None,
         typer.Option("--kubelet-image", metavar="ARCHIVE", help="Images for the real nodes. Repeatable."),
     ] = None,
+    cells: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Divide the nodes among N clusters under a parent. [default: as DIR had, or 0]",
+        ),
+    ] = None,
+    cells_args: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--cells-arg", metavar="FLAG", help="A flag for `cells serve`, as --name=value. Repeatable."
+        ),
+    ] = None,
     kube_binaries: options.KubeBinaries = None,
     kube_apiserver_args: Annotated[list[str] | None, _flags_of("kube-apiserver")] = None,
     kube_controller_manager_args: Annotated[list[str] | None, _flags_of("kube-controller-manager")] = None,
@@ -117,9 +131,15 @@ def up(
 ) -> None:
     """Run a Kubernetes cluster with simulated nodes on this machine."""
     from meganode.sandbox import kube_flags, view
+    from meganode.sandbox.api import sandbox_for
     from meganode.sandbox.report.thresholds import require_met
-    from meganode.sandbox.sandbox import Sandbox
-    from meganode.sandbox.settings import Settings, choose_kubelets, choose_nodes, read_scheduler_config
+    from meganode.sandbox.settings import (
+        Settings,
+        choose_cells,
+        choose_kubelets,
+        choose_nodes,
+        read_scheduler_config,
+    )
 
     settings = Settings(
         **choose_nodes(nodes, pools, directory),
@@ -143,10 +163,12 @@ def up(
         ),
         kubelets=choose_kubelets(kubelets, directory),
         kubelet_images=tuple(kubelet_images or ()),
+        cells=choose_cells(cells, directory),
+        cells_flags=kube_flags.for_cells(cells_args),
         thresholds=tuple(thresholds or ()),
         fleet=complete(fleet_options, in_up=True),
     )
-    sandbox = Sandbox(settings)
+    sandbox = sandbox_for(settings)
     try:
         with running(sandbox, output, stop_is_failure=exit_when_done) as progress:
             sandbox.start()

@@ -5,11 +5,11 @@ import logging
 import shutil
 import subprocess
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PosixPath
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import msgspec
 
@@ -17,6 +17,7 @@ from meganode.errors import MeganodeError
 from meganode.fleet.driver import TIMEOUT_DEFAULT_S, Driver
 from meganode.fleet.options import FleetOptions, StrPath, Texts, complete, texts
 from meganode.sandbox import control, kube_flags, memory
+from meganode.sandbox.cells import requests
 from meganode.sandbox.components import binaries
 from meganode.sandbox.record import read_record
 from meganode.sandbox.report import units
@@ -24,9 +25,11 @@ from meganode.sandbox.report.report import Report
 from meganode.sandbox.report.thresholds import judged, parse_all, require_met
 from meganode.sandbox.sandbox import Sandbox
 from meganode.sandbox.settings import (
+    CELLS_DIRECTORY,
     STALL_TIMEOUT_DEFAULT_S,
     Pools,
     Settings,
+    choose_cells,
     choose_kubelets,
     choose_nodes,
     read_scheduler_config,
@@ -34,6 +37,9 @@ from meganode.sandbox.settings import (
 
 if TYPE_CHECKING:
     from meganode.fleet.waiting import PodState
+    from meganode.kube.client.cluster import Cluster as Connection
+
+_Result = TypeVar("_Result")
 
 
 class _KubeconfigPath(PosixPath):
@@ -49,12 +55,21 @@ class Cluster(Driver):
     def __init__(self, dir: StrPath, *, timeout: float = 0, _sandbox: Sandbox | None = None) -> None:
         """Attaches to the cluster in a directory, waiting up to `timeout` seconds for it to be up."""
         self.directory, self._sandbox = Path(dir).absolute(), _sandbox
-        self._running = running = _sandbox.running if _sandbox else control.find(self.directory, timeout)
+        self._attach(_sandbox.running if _sandbox else control.find(self.directory, timeout))
+
+    def _attach(self, running: control.Running) -> None:
+        self._running = running
         super().__init__(
             kubeconfig=None if running.direct else self.kubeconfig,
             store=running.stores if running.direct else None,
+            name=running.cell or "node",
             seed=running.seed,
         )
+
+    @cached_property
+    def cells(self) -> Mapping[str, "Cell"]:
+        """By name, if the cluster was started with `cells`. It is then their parent."""
+        return {name: Cell(self, name) for name in self._running.cells}
 
     @property
     def kubeconfig(self) -> Path:
@@ -90,6 +105,10 @@ class Cluster(Driver):
 
         Returns once the new nodes are ready, or the highest-numbered are gone with their Leases and pods.
         """
+        if pool and (cell := self._running.cell):
+            from meganode.sandbox.cells.division import pool_name
+
+            pool = pool_name(cell, pool) if read_record(self.directory).pools else pool
         if isinstance(size, int):
             needed = (size - read_record(self.directory).nodes_stored) * self._running.node_bytes
             if needed > (available := memory.available_bytes()):
@@ -153,6 +172,71 @@ class Cluster(Driver):
         elif self._sandbox or control.find(self.directory) != self._running:
             raise MeganodeError(f"the cluster in {self.directory} has ended")
 
+    def _run(self, work: Callable[["Connection"], Awaitable[_Result]]) -> _Result:
+        if cells := self._running.cells:
+            raise MeganodeError(
+                f"a parent has no nodes or pods; ask a cell, with cluster.cells[{cells[0]!r}] "
+                f"or --dir {self.directory / CELLS_DIRECTORY / cells[0]}"
+            )
+        return super()._run(work)
+
+
+class Cell(Cluster):
+    """One of `Cluster.cells`. It is a cluster that can also be stopped, frozen and started again."""
+
+    def __init__(self, parent: Cluster, name: str) -> None:
+        self._parent, self.name = parent, name
+        self.directory, self._sandbox = parent.directory / CELLS_DIRECTORY / name, None
+        self._attach_again()
+
+    @property
+    def state(self) -> str:
+        """One of starting, running, frozen, stopping, stopped and failed."""
+        return str(self._status.state)
+
+    @property
+    def pids(self) -> dict[str, int]:
+        """The process ID of each of its programs, by the name of its log."""
+        return self._status.pids
+
+    def stop(self, *, timeout: float = TIMEOUT_DEFAULT_S) -> None:
+        """Ends all of its programs, so that connections to it are refused. Its data stays."""
+        self._bring_to(requests.State.STOPPED, timeout)
+
+    def freeze(self, *, timeout: float = TIMEOUT_DEFAULT_S) -> None:
+        """Suspends all of its programs, so that connections to it stay open and get no answer."""
+        self._bring_to(requests.State.FROZEN, timeout)
+
+    def start(self, *, timeout: float = TIMEOUT_DEFAULT_S) -> None:
+        """Brings back a cell that is stopped, frozen or failed. Returns once it runs."""
+        self._bring_to(requests.State.RUNNING, timeout)
+        self._attach_again()
+
+    def check(self) -> None:
+        """Raises unless the cell runs."""
+        self._parent.check()
+        requests.require_running(self._parent.directory, self.name)
+
+    @property
+    def _status(self) -> requests.Status:
+        return requests.read_status(self._parent.directory, self.name)
+
+    def _attach_again(self) -> None:
+        running = self._status.running
+        assert running, "a parent is up only once each of its cells has run"
+        self._attach(running)
+
+    def _bring_to(self, state: requests.State, timeout_s: float) -> None:
+        requests.bring_to(self._parent.directory, self.name, state, timeout_s, self._parent.check)
+
+
+def sandbox_for(settings: Settings) -> Sandbox:
+    if not settings.cells:
+        return Sandbox(settings)
+    from meganode.sandbox.cells.sandbox import CellsSandbox
+
+    return CellsSandbox(settings)
+
 
 @contextmanager
 def up(
@@ -175,6 +259,8 @@ def up(
     scheduler_config: StrPath | Mapping[str, Any] | None = None,
     kubelets: int | None = None,
     kubelet_images: StrPath | Iterable[StrPath] = (),
+    cells: int | None = None,
+    cells_args: Texts = (),
     kube_apiserver_args: Texts = (),
     kube_controller_manager_args: Texts = (),
     kubelet_args: Texts = (),
@@ -211,10 +297,12 @@ def up(
         ),
         kubelets=choose_kubelets(kubelets, directory),
         kubelet_images=_paths(kubelet_images),
+        cells=choose_cells(cells, directory),
+        cells_flags=kube_flags.for_cells(cells_args),
         thresholds=texts(thresholds),
         fleet=complete(fleet_options, in_up=True),
     )
-    with Sandbox(settings) as sandbox:
+    with sandbox_for(settings) as sandbox:
         sandbox.on_notice = partial(logging.getLogger("meganode").warning, "%s")
         sandbox.start()
         if pods:

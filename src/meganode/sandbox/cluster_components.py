@@ -25,6 +25,7 @@ from meganode.sandbox.components.control_plane import (
     ControlPlane,
 )
 from meganode.sandbox.components.gateway import GATEWAY, FrontProxies, Gateway
+from meganode.sandbox.components.offers import OffersServers
 from meganode.sandbox.components.relay import Relay
 from meganode.sandbox.kubelets.kubelets import CLUSTER_HOSTS, Kubelets
 from meganode.sandbox.kubelets.node_config import KUBE_PROXY, KUBELET
@@ -91,6 +92,7 @@ class Components:
         self._gateway = None
         if settings.has_front_door or settings.kubelets:
             self._gateway = Gateway(plane, is_front_door=settings.has_front_door)
+        self.offers = OffersServers(plane, settings.scheduler_shards or 1) if settings.cell else None
         self.kubelets = (
             Kubelets(plane, settings.kubelets, settings.kubelet_images, settings.kube_flags)
             if settings.kubelets
@@ -227,15 +229,17 @@ class Components:
     def _schedulers(self) -> Iterator[Component]:
         command = [SCHEDULER, self._cluster_flag, *self._version_flag, *self._scheduler_config_flags()]
         if self._settings.scheduler_shards is None:
-            yield self._client(SCHEDULER, [*command, "--no-leader-elect"])
+            yield self._client(SCHEDULER, [*command, *self._offers_flags(0), "--no-leader-elect"])
             return
         names = [f"{SCHEDULER}-{number}" for number in range(self._settings.scheduler_shards)]
-        for name in names:
-            shard = self._client(
-                name, [*command, "--leader-elect", f"--shard-address={self._plane.socket_url(name)}"]
-            )
+        for number, name in enumerate(names):
+            flags = ["--leader-elect", f"--shard-address={self._plane.socket_url(name)}"]
+            shard = self._client(name, [*command, *self._offers_flags(number), *flags])
             # Given time, a shard gives up its Leases, and the next run need not wait for them to expire.
             yield replace(shard, grace_s=5, replicas=names)
+
+    def _offers_flags(self, number: int) -> list[str]:
+        return self.offers.flags(number) if self.offers else []
 
     def _scheduler_config_flags(self) -> Sequence[str]:
         if (config := self._settings.scheduler_config) is None:

@@ -37,6 +37,9 @@ class Running(msgspec.Struct, frozen=True):
     seed: int
     # About how much memory each further node takes.
     node_bytes: int
+    # The names of a parent's cells, and that of a cluster that is one.
+    cells: tuple[str, ...] = ()
+    cell: str | None = None
 
     @property
     def is_alive(self) -> bool:

@@ -21,6 +21,7 @@ REPLACED_CONTROLLERS = {
     "node-ipam-controller": "nodeipam",
 }
 
+_CELLS = "cells"
 _FLAG = re.compile(r"(?:--?)?([A-Za-z][-_A-Za-z0-9]*)(=[^\0]*)?")
 # With another value, the parts of the cluster could not reach one another.
 _RESERVED = {
@@ -31,6 +32,7 @@ _RESERVED = {
         *("--requestheader-username-headers", "--requestheader-group-headers"),
     ),
     CONTROLLER_MANAGER: ("--kubeconfig", "--master"),
+    _CELLS: ("--kubeconfig",),
     KUBELET: ("--kubeconfig", "--config", "--hostname-override"),
     KUBE_PROXY: ("--kubeconfig", "--config", "--master"),
 }
@@ -66,6 +68,11 @@ def normalized(
         program: tuple(_normalized(program, text) for text in texts(given[program])) for program in given
     }
     return {program: each for program, each in flags.items() if each}
+
+
+def for_cells(given: Texts | None) -> tuple[str, ...]:
+    """The flags of `meganode cells serve` are given in the same way."""
+    return tuple(_normalized(_CELLS, text) for text in texts(given))
 
 
 def _normalized(program: str, text: str) -> str:

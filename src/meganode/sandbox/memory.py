@@ -1,5 +1,6 @@
 """How much memory a cluster will need, and how much there is."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,8 +74,10 @@ def _parts(settings: Settings) -> tuple[tuple[_Cost, int], ...]:
     )
 
 
-def require_room(settings: Settings, available: int) -> None:
-    needed = estimate_bytes(settings)
+def require_room(settings: Settings, available: int, planes: Sequence[Settings] = ()) -> None:
+    """`planes` are those of a parent and then of its cells."""
+    planes = planes or [settings]
+    needed = sum(map(estimate_bytes, planes))
     if needed > available:
         is_stored = (
             settings.nodes_stored > settings.nodes + settings.nodes_dumped
@@ -84,9 +87,9 @@ def require_room(settings: Settings, available: int) -> None:
             f"{settings.directory} already holds them, so use another --dir" if is_stored else "ask for fewer"
         )
         other_way = ""
-        if settings.has_front_door:
+        if planes[-1].has_front_door:
             other_way = ", or leave out kube-apiserver with --direct alone"
-        elif settings.has_api_server:
+        elif planes[-1].has_api_server:
             other_way = ", or add --gateway or --direct --api-server, which need much less"
         raise MeganodeError(
             f"{settings.nodes_expected:,} nodes and {settings.pods_expected:,} pods need about "

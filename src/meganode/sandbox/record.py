@@ -21,6 +21,9 @@ class Record(msgspec.Struct, frozen=True):
     kubelet_images: tuple[str, ...] = ()
     # The content of --pools, whose counts `nodes` then sums.
     pools: dict[str, Any] | None = None
+    # How many cells a parent has, and the name of a cluster that is one.
+    cells: int = 0
+    cell: str | None = None
 
 
 def read_record(directory: Path | None) -> Record:

@@ -29,10 +29,10 @@ from meganode.sandbox.record import Recorder
 from meganode.sandbox.report import thresholds
 from meganode.sandbox.report.monitor import Monitor
 from meganode.sandbox.report.page import render_page
-from meganode.sandbox.report.report import Milestones, Outcome, Report, build_report
+from meganode.sandbox.report.report import CellReport, Milestones, Outcome, Report, build_report
 from meganode.sandbox.report.samples import Counts, Interval, Sample
 from meganode.sandbox.report.traffic import with_traffic
-from meganode.sandbox.settings import Settings, resumed
+from meganode.sandbox.settings import CELLS_DIRECTORY, Settings, resumed
 from meganode.sandbox.supervisor import addresses
 
 _POLL_INTERVAL_S = 0.1
@@ -65,7 +65,10 @@ class Sandbox:
         self.on_sample: Callable[[Interval], None] = lambda _: None
         self._thresholds = _parse_thresholds(settings)
         inputs = reading.read_inputs(
-            settings.manifests, multiply=settings.multiply, has_kubelets=settings.kubelets > 0
+            settings.manifests,
+            multiply=settings.multiply,
+            has_kubelets=settings.kubelets > 0,
+            has_cells=settings.cells > 0,
         )
         self._manifests, self._dump = inputs.manifests, None
         if inputs.dumped:
@@ -87,7 +90,7 @@ class Sandbox:
             workloads.refuse_daemon_sets(self._manifests)
         if settings.kubelets:
             requirements.require_all()
-        memory.require_room(settings, memory.available_bytes())
+        self._require_room()
         if settings.store_url is not None:
             addresses.first_reachable(settings.store_url)
 
@@ -105,20 +108,9 @@ class Sandbox:
             for left_over in _OUTPUTS:
                 (self.directory / left_over).unlink(missing_ok=True)
             self._recorder = Recorder(self.directory, settings.record)
-            self.plane = stack.enter_context(
-                ControlPlane(
-                    self.directory,
-                    store_url=settings.store_url,
-                    kube_binaries=settings.kube_binaries,
-                    has_front_door=settings.has_front_door,
-                    has_proxy=settings.has_proxy,
-                )
-            )
-            self.components = Components(settings, self.plane)
-            kubelets = self.components.kubelets
-            self.monitor = Monitor(
-                self.plane.processes, self._sampled, kubelets.count if kubelets else Counts, settings.nodes
-            )
+            self.plane = stack.enter_context(self._make_plane())
+            self.components = self._make_components()
+            self.monitor = self._make_monitor()
             self._milestones = Milestones(self.monitor.started_at)
             stack.enter_context(self.monitor)
             self._stack = stack.pop_all()
@@ -137,6 +129,10 @@ class Sandbox:
         return self._phase is _Phase.SETTLED
 
     @property
+    def fleet_started_at(self) -> float | None:
+        return self._milestones.fleet_started_at
+
+    @property
     def running(self) -> control.Running:
         settings = self.settings
         return control.Running(
@@ -148,6 +144,7 @@ class Sandbox:
             kube_binaries=str(settings.kube_binaries.absolute()) if settings.kube_binaries else None,
             seed=settings.fleet["seed"],
             node_bytes=memory.node_bytes(settings),
+            cell=settings.cell.name if settings.cell else None,
         )
 
     @property
@@ -182,7 +179,9 @@ class Sandbox:
         if self.components.kubelets:
             self.components.kubelets.wait_until_ready()
             self._milestones.kubelets_ready_at = time.time()
+        self._open_to_users()
 
+    def _open_to_users(self) -> None:
         control.announce(self.directory, self.running)
         if self.settings.has_api_server:
             write_private(self.kubeconfig, self.plane.kubeconfig.read_bytes())
@@ -199,7 +198,7 @@ class Sandbox:
             if stall.is_over(_pod_progress(self._fleet, self.monitor.history.latest)):
                 if self.settings.has_api_server:
                     with suppress(ConnectionError):
-                        reason = workloads.explain_pending(self.plane.get) or reason
+                        reason = self._explain_pending() or reason
                 raise Stalled(f"no pod made progress for {stall.timeout_s:g} s: {reason}")
             self.plane.processes.sleep(
                 _UNFINISHED_POLL_INTERVAL_S if self._workload_runs else _POLL_INTERVAL_S
@@ -225,6 +224,32 @@ class Sandbox:
             else:
                 self.report = self._write_report("completed" if self._every_pod_runs() else "stopped")
         return self.report
+
+    def _require_room(self) -> None:
+        memory.require_room(self.settings, memory.available_bytes())
+
+    def _make_plane(self) -> ControlPlane:
+        settings = self.settings
+        return ControlPlane(
+            self.directory,
+            store_url=settings.store_url,
+            kube_binaries=settings.kube_binaries,
+            has_front_door=settings.has_front_door,
+            has_proxy=settings.has_proxy,
+        )
+
+    def _make_components(self) -> Components:
+        return Components(self.settings, self.plane)
+
+    def _make_monitor(self) -> Monitor:
+        count_real = self.components.kubelets.count if self.components.kubelets else Counts
+        return Monitor(self.plane.processes, self._sampled, count_real, self.settings.nodes)
+
+    def _explain_pending(self) -> str | None:
+        return workloads.explain_pending(self.plane.get)
+
+    def _cell_reports(self) -> dict[str, CellReport]:
+        return {}
 
     def _load_dump(self) -> None:
         if self._dump is None:
@@ -265,6 +290,7 @@ class Sandbox:
             outcome=outcome,
             error=error,
         )
+        report.cells = self._cell_reports()
         if self.settings.has_api_server:
             socket_path, has_front_door = self.components.clients_socket, self.settings.has_front_door
             report = with_traffic(report, self.plane, socket_path, has_front_door=has_front_door)
@@ -276,7 +302,7 @@ class Sandbox:
     def _claim(self, stack: ExitStack) -> Path:
         if self.settings.directory is not None:
             directory = self.settings.directory.absolute()
-            _refuse_to_overwrite(directory)
+            _refuse_to_overwrite(directory, has_cells=self.settings.cells > 0)
         else:
             directory = Path(tempfile.mkdtemp(prefix="meganode-"))
             stack.callback(_keep_only_reports, directory)
@@ -386,17 +412,21 @@ def _pod_progress(fleet: FleetStats, sample: Sample) -> tuple[int, ...]:
     return fleet.pods_created, sample.pods_bound, sample.pods_running, sample.pods_finished
 
 
-def _refuse_to_overwrite(directory: Path) -> None:
+def _refuse_to_overwrite(directory: Path, *, has_cells: bool) -> None:
     """A directory that a cluster has used has a lock. In any other, files with our names are the user's."""
     if not os.path.lexists(directory / "lock"):
-        for name in (*_OUTPUTS, "cluster.json", "keys", control.DIRECTORY, KUBELETS_DIRECTORY, *STORES):
+        ours = (*_OUTPUTS, "cluster.json", "keys", control.DIRECTORY, KUBELETS_DIRECTORY, *STORES)
+        for name in (*ours, CELLS_DIRECTORY) if has_cells else ours:
             if os.path.lexists(directory / name):
                 raise MeganodeError(f"a cluster would overwrite {directory / name}; choose another directory")
 
 
 def _keep_only_reports(directory: Path) -> None:
     for entry in directory.iterdir():
-        if entry.is_dir() and entry.name != "logs":
+        if entry.name == CELLS_DIRECTORY:
+            for cell in entry.iterdir():
+                _keep_only_reports(cell)
+        elif entry.is_dir() and entry.name != "logs":
             shutil.rmtree(entry)
         elif entry.is_file() and entry.stem != "report":
             entry.unlink()

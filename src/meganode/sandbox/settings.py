@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
@@ -18,6 +18,8 @@ from meganode.sandbox.record import Record, read_record
 
 STALL_TIMEOUT_DEFAULT_S = 30.0
 WORKLOADS = ("uniform", "mixed")
+# In a parent's directory, it holds that of each cell.
+CELLS_DIRECTORY = "cells"
 
 # Sizes count nodes and pods together. Past the first, the controller manager is shown only what it needs.
 _WHOLE_VIEW_OBJECTS_MAX = 40_000
@@ -31,13 +33,27 @@ _SCHEDULER_SHARDS_MAX = 64
 # Each takes 8 inotify instances, of which a user has 128 by default.
 KUBELETS_MAX = 10
 _KUBELET_IMAGES_MAX = 64
+_CELLS_MAX = 64
 
 # A file of pools, its content, or the list in it.
 Pools = StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
+class CellPlace(NamedTuple):
+    """Which of how many cells a cluster is. Numbers start at 1."""
+
+    number: int
+    cells: int
+
+    @property
+    def name(self) -> str:
+        return f"cell-{self.number}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """With `cells`, the counts are totals, the modes are the cells', and the properties are the parent's."""
+
     # With pools, the sum of their counts.
     nodes: int
     pools: dict[str, Any] | None = None
@@ -64,6 +80,10 @@ class Settings:
     kube_flags: Mapping[str, Sequence[str]] = field(default_factory=dict)
     kubelets: int = 0
     kubelet_images: tuple[Path, ...] = ()
+    cells: int = 0
+    # For `meganode cells serve`.
+    cells_flags: tuple[str, ...] = ()
+    cell: CellPlace | None = None
     thresholds: tuple[str, ...] = ()
     fleet: FleetOptions = field(default_factory=lambda: complete({}, in_up=True))
     # What the directory holds from earlier runs.
@@ -92,8 +112,21 @@ class Settings:
             raise MeganodeError(f"the number of scheduler shards must be from 1 to {_SCHEDULER_SHARDS_MAX}")
         if self.pools and self.workload == "mixed":
             raise MeganodeError("the mixed workload is made for the shapes of --nodes, not for --pools")
+        self._check_cells()
         self._check_kubelets()
         self._check_kube_flags()
+
+    def _check_cells(self) -> None:
+        if not (isinstance(self.cells, int) and 0 <= self.cells <= _CELLS_MAX):
+            raise MeganodeError(f"the number of cells must be from 0 to {_CELLS_MAX}")
+        if self.cells_flags and not self.cells:
+            raise MeganodeError("--cells-arg needs --cells")
+        if self.cells and self.store_url is not None:
+            raise MeganodeError("--store cannot go with --cells: the parent and each cell need their own")
+        if self.cells and self.multiply > 1:
+            raise MeganodeError("--multiply cannot go with --cells, which loads no dump")
+        if self.cells and self.kubelets:
+            raise MeganodeError("--kubelets cannot go with --cells: no network joins real nodes across cells")
 
     def _check_kube_flags(self) -> None:
         for program in self.kube_flags:
@@ -131,6 +164,8 @@ class Settings:
             kubelets=self.kubelets,
             kubelets_stored=max(self.kubelets, self.kubelets_stored),
             kubelet_images=tuple(str(path.absolute()) for path in self.kubelet_images),
+            cells=self.cells,
+            cell=self.cell.name if self.cell else None,
         )
 
     def nodes_total(self, simulated: int) -> int:
@@ -147,13 +182,18 @@ class Settings:
 
     @property
     def has_api_server(self) -> bool:
+        return bool(self.cells) or self.nodes_have_api_server
+
+    @property
+    def nodes_have_api_server(self) -> bool:
+        """Whether the cluster that holds the nodes has one. With cells, that is each cell."""
         has_real_nodes = bool(self.kubelets or self.kubelets_stored)
         return not self.direct or self.api_server or self.gateway or bool(self.manifests) or has_real_nodes
 
     @property
     def has_front_door(self) -> bool:
         """Whether the gateway is the cluster's address, and our node controller replaces the stock one."""
-        return self.gateway or (self.direct and self.has_api_server)
+        return not self.cells and (self.gateway or (self.direct and self.has_api_server))
 
     @property
     def has_proxy(self) -> bool:
@@ -240,6 +280,8 @@ class Settings:
             f"--workload={self.workload}",
         ]
         flags += as_flags(self.fleet)
+        if self.cell:
+            flags += [f"--name={self.cell.name}", f"--subnet={self.cell.number}/{self.cell.cells}"]
         # Our own cluster is for simulation, even with real kubelets. Only a given store may hold a real one.
         return [*flags, "--no-taint" if self.store_url is None or self.kubelets else "--spare-real-cluster"]
 
@@ -298,19 +340,37 @@ def choose_kubelets(asked: int | None, directory: Path | None) -> int:
     return read_record(directory).kubelets if asked is None else asked
 
 
+def choose_cells(asked: int | None, directory: Path | None) -> int:
+    return read_record(directory).cells if asked is None else asked
+
+
+def _require_same_cells(settings: Settings, directory: Path, record: Record) -> None:
+    """Nodes, addresses and workloads were divided for the cells that the directory has."""
+    if record.cell and not settings.cell:
+        raise MeganodeError(f"{directory} is a cell's; give --dir {directory.absolute().parent.parent}")
+    has_run = any(os.path.lexists(directory / name) for name in ("store", "keys"))
+    if has_run and os.path.lexists(directory / "lock") and record.cells != settings.cells:
+        has = f"{record.cells} cell{'s' * (record.cells > 1)}" if record.cells else "no cells"
+        raise MeganodeError(
+            f"the cluster in {directory} has {has}, which cannot change; "
+            "leave out --cells, or choose another directory"
+        )
+
+
 def resumed(settings: Settings) -> Settings:
     """The settings, with what follows from the cluster that their directory already holds."""
     directory = settings.directory
     if directory is None:
         return settings
+    record = read_record(directory)
+    _require_same_cells(settings, directory, record)
     if settings.store_url is None and os.path.lexists(directory / shard_name(SHARDED_KINDS[0])):
         settings = replace(settings, store_shards=True)
-    elif settings.store_shards and os.path.lexists(directory / "store"):
+    elif settings.store_shards and not settings.cells and os.path.lexists(directory / "store"):
         raise MeganodeError(
             f"the cluster in {directory} has one store, and --store-shards would hide its nodes and pods; "
             "choose another directory"
         )
-    record = read_record(directory)
     # A node's images go with it, so the pods that come back need them loaded again.
     if settings.kubelets and not settings.kubelet_images:
         kept = filter(Path.is_file, map(Path, record.kubelet_images))

@@ -13,7 +13,7 @@ from meganode.sandbox.report.report import Report
 from meganode.sandbox.report.samples import Interval, Sample
 from meganode.sandbox.report.units import labelled, seconds, size
 from meganode.sandbox.sandbox import Sandbox
-from meganode.sandbox.settings import Settings
+from meganode.sandbox.settings import CELLS_DIRECTORY, Settings
 
 _LINE_INTERVAL_BUSY_S = 1.9
 _LINE_INTERVAL_QUIET_S = 60
@@ -81,7 +81,13 @@ def usage(sandbox: Sandbox) -> str:
     lines.append(f"  export KUBECONFIG={shlex.quote(str(sandbox.kubeconfig))}")
     if shutil.which("kubectl") is None and sandbox.settings.kube_binaries is None:
         lines.append(f'  export PATH={shlex.quote(str(sandbox.plane.program("kubectl").parent))}:"$PATH"')
-    if sandbox.settings.nodes:
+    if sandbox.settings.cells:
+        cell = shlex.quote(str(sandbox.directory / CELLS_DIRECTORY / "cell-1"))
+        lines.append("  kubectl get clusterprofiles -A")
+        if sandbox.settings.nodes_have_api_server:
+            lines.append(f"  kubectl --kubeconfig {cell}/kubeconfig get nodes")
+        lines.append(f"  meganode fleet cell stop cell-1 --dir {shlex.quote(str(sandbox.directory))}")
+    elif sandbox.settings.nodes:
         pools = sandbox.settings.pools["pools"] if sandbox.settings.pools else []
         first = next((pool["name"] for pool in pools if pool["count"]), "node")
         lines.append(f"  kubectl get node {first}-0000000")
@@ -126,7 +132,13 @@ def summary(report: Report) -> str:
         "Report": f"{report.directory}/report.html",
     }
     startup, thresholds = tables.startup_table(report), tables.threshold_table(report)
-    parts = [labelled(rows), *_clients(report), *(tables.as_text(t) for t in (startup, thresholds) if t.rows)]
+    cells = [tables.as_text(tables.cell_table(report))] if report.cells else []
+    parts = [
+        labelled(rows),
+        *cells,
+        *_clients(report),
+        *(tables.as_text(t) for t in (startup, thresholds) if t.rows),
+    ]
     return "\n\n".join(parts)
 
 

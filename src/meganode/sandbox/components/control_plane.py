@@ -28,6 +28,7 @@ CONTROLLER_MANAGER = "kube-controller-manager"
 
 _SERVICE_NETWORK = IPv6Network("fd00:10:96::/112")
 KUBERNETES_SERVICE = _SERVICE_NETWORK[1]
+_ACCOUNT_TOKEN_LIFETIME_S = 3650 * 24 * 3600
 # Go collects whenever its heap doubles; these start small, and would spend much of their time on it.
 _GO_ENVIRONMENT = {"GOGC": "200"}
 # The fleet has a name of its own, which tells its requests apart in an audit log.
@@ -88,6 +89,14 @@ class ControlPlane:
     def reserve_port(self, preferred: int = 0) -> int:
         """A loopback port for a child to listen on."""
         return self.hold(addresses.reserved_port(preferred))
+
+    def remembered_port(self, file_name: str) -> int:
+        """The port that the last run noted in this file if it is free, and otherwise a new one."""
+        record = self.directory / file_name
+        last = record.read_text() if record.exists() else ""
+        port = self.reserve_port(int(last) if last.isdecimal() else 0)
+        write_private(record, str(port))
+        return port
 
     def start_store(self, *flags: str, environment: Mapping[str, str] | None = None) -> None:
         self.processes.run(self.store(STORE, self.store_url, *flags, environment=environment))
@@ -204,6 +213,15 @@ class ControlPlane:
         """Whether kube-apiserver took the merge patch."""
         return self._request("PATCH", self.server_url, path, patch, "merge-patch+json") is not None
 
+    def account_kubeconfig(self, namespace: str, name: str, url: str) -> Path:
+        """With a new token of a service account, and so with its rights alone."""
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{name}/token"
+        request = {"spec": {"expirationSeconds": _ACCOUNT_TOKEN_LIFETIME_S}}
+        if (answer := self._request("POST", self.server_url, path, request)) is None:
+            raise self.processes.children[API_SERVER].failure(f"did not answer at {path}")
+        user = {"token": json.loads(answer)["status"]["token"]}
+        return write_kubeconfig(self.keys / f"{name}.kubeconfig", url, self.authority.certificate, name, user)
+
     @cached_property
     def authority(self) -> Authority:
         return Authority(self.keys)
@@ -264,11 +282,7 @@ class ControlPlane:
     @cached_property
     def _remembered_port(self) -> int:
         """Last time's port if it is free, so that copies of the kubeconfig go on working."""
-        record = self.directory / "port"
-        last = record.read_text() if record.exists() else ""
-        port = self.reserve_port(int(last) if last.isdecimal() else 0)
-        write_private(record, str(port))
-        return port
+        return self.remembered_port("port")
 
     def _request(
         self, method: str, url: str, path: str, document: object = None, media_type: str = "json"

@@ -15,6 +15,7 @@ RECORD_PATH = f"/api/v1/namespaces/{RECORD_NAMESPACE}/configmaps/{RECORD_NAME}"
 WHOLE = "cluster"
 
 _NOT_FOR_KUBELETS = "--kubelets would run a dump's DaemonSets and pods on this machine, with their privileges"
+_NOT_FOR_CELLS = "--cells cannot divide one cluster's nodes and pods among several"
 # An etcd snapshot is a bbolt file, which has this number after the header of its first page.
 _BBOLT_MAGIC, _BBOLT_MAGIC_AT = bytes.fromhex("edda0ced"), 16
 # A dump can hold these, though they have no UID.
@@ -26,14 +27,18 @@ class Inputs(NamedTuple):
     dumped: list[Manifest]
 
 
-def read_inputs(paths: Iterable[Path], *, multiply: int = 1, has_kubelets: bool = False) -> Inputs:
+def read_inputs(
+    paths: Iterable[Path], *, multiply: int = 1, has_kubelets: bool = False, has_cells: bool = False
+) -> Inputs:
     everything, inputs = list(read_manifests(_sources(paths))), Inputs([], [])
     for manifest in everything:
         (inputs.dumped if is_dumped(manifest) else inputs.manifests).append(manifest)
-    if has_kubelets:
+    if has_kubelets or has_cells:
         for manifest in inputs.dumped:
             if manifest.api_version == "v1" and manifest.kind in ("Node", "Pod"):
-                raise manifest.error(f"it is from a dump, and {_NOT_FOR_KUBELETS}")
+                raise manifest.error(
+                    f"it is from a dump, and {_NOT_FOR_CELLS if has_cells else _NOT_FOR_KUBELETS}"
+                )
         # What is left is a workload that someone has exported in order to run it.
         inputs = Inputs(everything, [])
     if multiply > 1 and not inputs.dumped:

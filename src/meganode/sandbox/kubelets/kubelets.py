@@ -47,7 +47,7 @@ class Kubelets:
         self._images = [path.absolute() for path in images]
         self._directory = private_directory(plane.directory / DIRECTORY)
         self._started_at: float | None = None
-        self._counts = Counts()
+        self.last_counts = Counts()
         self.names = [layout.node_name(number) for number in range(count)]
         # A node that is killed leaves its cgroups behind, so look for those both before and after.
         cgroups.remove_abandoned()
@@ -128,8 +128,8 @@ class Kubelets:
         """The last counts stand while kube-apiserver does not answer."""
         if self._started_at is not None:
             with suppress(ConnectionError):
-                self._counts = status.count(self._plane.get, self.names, self._started_at)
-        return self._counts
+                self.last_counts = status.count(self._plane.get, self.names, self._started_at)
+        return self.last_counts
 
     def _haproxy(self, gateway: Gateway) -> Component:
         """It listens in the router's namespace, and connects from this machine's."""

@@ -4,7 +4,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Self
 
@@ -61,7 +61,8 @@ class Monitor:
         os.write(self.stats_fd, b"\n")
         self._thread.join()
 
-    def _run(self) -> None:
+    def _readings(self) -> Iterator[FleetStats | None]:
+        """The fleet's last counts each time that a sample is due, until the monitor stops."""
         unfinished = b""
         while True:
             lines: list[bytes] = []
@@ -69,7 +70,10 @@ class Monitor:
                 *lines, unfinished = (unfinished + os.read(self._stats_reader, _READ_BYTES)).split(b"\n")
             if self._stopping:
                 return
-            fleet = msgspec.json.decode(lines[-1], type=FleetStats) if lines else self.fleet
+            yield msgspec.json.decode(lines[-1], type=FleetStats) if lines else self.fleet
+
+    def _run(self) -> None:
+        for fleet in self._readings():
             interval = Interval(self.history.latest, self._sample(fleet))
             self.history.add(interval.end)
             # Published last, so that whoever acts on it finds the history up to date.
@@ -77,14 +81,18 @@ class Monitor:
             with suppress(OSError):  # A closed terminal must not stop us from draining the pipe.
                 self._on_sample(interval)
 
-    def _sample(self, fleet: FleetStats | None = None) -> Sample:
-        own_cpu_s = round(time.process_time() - self._own_cpu_start_s, 2)
+    def _children_usage(self) -> dict[str, Usage]:
         components = {}
         for name, child in list(self._processes.children.items()):
             with suppress(psutil.Error):
                 if child.running:
                     measure = _tree_usage if child.component.counts_descendants else _usage
                     components[name] = measure(child.pid)
+        return components
+
+    def _sample(self, fleet: FleetStats | None = None) -> Sample:
+        own_cpu_s = round(time.process_time() - self._own_cpu_start_s, 2)
+        components = self._children_usage()
         components[OWN_NAME] = Usage(own_cpu_s, psutil.Process().memory_info().rss)
         sample = Sample(
             elapsed_s=round(time.monotonic() - self._started, 3),

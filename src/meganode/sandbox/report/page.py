@@ -41,6 +41,7 @@ def render_page(report: Report) -> str:
         ),
         limit=_limit(report),
         thresholds=_table(tables.threshold_table(report)),
+        cells=_table(tables.cell_table(report)),
         startup=_table(tables.startup_table(report)),
         clients=_clients(report),
         charts="".join(_chart(title, series) for title, series in _series(report).items()),

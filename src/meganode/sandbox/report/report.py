@@ -48,6 +48,17 @@ class ThresholdResult(msgspec.Struct):
     reason: str
 
 
+class CellReport(msgspec.Struct):
+    """A cell that does not run has no ready nodes and no pods."""
+
+    state: str
+    error: str | None
+    nodes_total: int
+    nodes_ready: int
+    pods_pending: int
+    pods_running: int
+
+
 class Report(msgspec.Struct, kw_only=True):
     outcome: Outcome
     error: str | None
@@ -72,6 +83,7 @@ class Report(msgspec.Struct, kw_only=True):
     memory_peak_bytes: int
     components: dict[str, ComponentUsage]
     machine: Machine
+    cells: dict[str, CellReport] = {}
     thresholds: list[ThresholdResult] = []
     pod_startup: PodStartup = PodStartup()
     # These are None where they were not measured.

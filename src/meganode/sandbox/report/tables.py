@@ -61,6 +61,14 @@ def startup_table(report: Report) -> Table:
     return Table(("Start-up", "Created to", "Pods", "Waiting", "p50", "p90", "p99", "Max"), rows, 2)
 
 
+def cell_table(report: Report) -> Table:
+    rows: list[Sequence[str]] = []
+    for name, cell in report.cells.items():
+        counts = (cell.nodes_total, cell.nodes_ready, cell.pods_running, cell.pods_pending)
+        rows.append((name, cell.state, *(f"{count:,}" for count in counts)))
+    return Table(("Cell", "State", "Nodes", "Ready", "Pods running", "Pending"), rows, 2)
+
+
 def threshold_table(report: Report) -> Table:
     rows: list[Sequence[str]] = [
         ("passed" if each.passed else "FAILED", each.threshold, each.reason) for each in report.thresholds

@@ -129,6 +129,7 @@ class Supervisor:
         self._umask = umask
         self._log_directory = private_directory(log_directory)
         self._some_exit = threading.Event()
+        self._interruption: BaseException | None = None
         self.children: dict[str, Child] = {}
 
     def __enter__(self) -> Self:
@@ -191,6 +192,22 @@ class Supervisor:
         """Ends a child on purpose, so that its end is no failure and its name is free again."""
         self.children.pop(name).stop(kill=kill)
 
+    def relaunch(self, name: str) -> None:
+        """Starts a child again that has ended. It keeps its place in the order of stopping."""
+        ended = self.children[name]
+
+        def start() -> None:
+            child = Child(ended.component, ended.log, self._some_exit.set, self._umask)
+            child.has_been_ready, child.is_optional = ended.has_been_ready, ended.is_optional
+            self.children[name] = child
+
+        ended.component.in_namespace(start)
+
+    def interrupt(self, error: BaseException) -> None:
+        """From any thread: whoever waits here, now or later, raises `error`."""
+        self._interruption = error
+        self._some_exit.set()
+
     def stop_all(self) -> None:
         try:
             for name in reversed(list(self.children)):
@@ -206,6 +223,8 @@ class Supervisor:
 
     def check(self) -> None:
         """Raises for the earliest-started child that has ended, as the likeliest cause of the others' end."""
+        if self._interruption:
+            raise self._interruption
         for child in list(self.children.values()):
             if not (child.running or self.can_spare(child)):
                 raise child.failure()
