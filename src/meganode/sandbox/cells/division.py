@@ -74,7 +74,7 @@ def cell_settings(whole: Settings, directory: Path | None) -> list[Settings]:
 def _pools_by_cell(
     pools: Sequence[dict[str, Any]], places: Sequence[CellPlace]
 ) -> list[list[dict[str, Any]]]:
-    """Each pool's odd nodes go on where the last pool's ended, so that the cells' sizes differ by 1 at most."""
+    """Each pool's odd nodes go on where the last pool's ended, so the cells differ in size by 1 at most."""
     by_cell: list[list[dict[str, Any]]] = [[] for _ in places]
     dealt = 0
     for pool in pools:

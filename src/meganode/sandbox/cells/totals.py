@@ -54,7 +54,7 @@ def _stages(cells: Sequence[StartupStages]) -> StartupStages:
 
 
 def _stage(cells: Sequence[StartupStage]) -> StartupStage:
-    """Percentiles do not add up. The slowest cell's is an upper bound, so a threshold never passes wrongly."""
+    """Percentiles do not add up. The slowest cell's is an upper bound on that of all pods."""
     times = (
         max(_known(getattr(cell, name) for cell in cells), default=None)
         for name in ("p50_s", "p90_s", "p99_s", "max_s")
