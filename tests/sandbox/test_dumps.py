@@ -2,13 +2,14 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from meganode.errors import MeganodeError
 from meganode.kube.files.manifests import Manifest
-from meganode.sandbox import workloads
+from meganode.sandbox import definitions, workloads
 from meganode.sandbox.dumps import start
 from meganode.sandbox.dumps.dump import Dump
 from meganode.sandbox.dumps.order import waves
@@ -281,3 +282,24 @@ def test_kubectl_s_echo_of_a_secret_is_not_passed_on():
             [sys.executable, "-c", echoes], [fine, Manifest("s.yaml", ORDINARY | {"data": {"a": "x"}})]
         )
     assert str(caught.value) == "s.yaml: Secret old/keys: kubectl refused it: illegal base64 data"
+
+
+def test_a_second_run_finds_the_definitions_before_the_gateway_has_started():
+    stored, answers = {}, []
+
+    def create(collection, document):
+        path = f"{collection}/{document['metadata']['name']}"
+        is_new = path not in stored
+        stored.setdefault(path, json.dumps(document))
+        return is_new
+
+    plane = SimpleNamespace(
+        get=lambda path: None,
+        get_at_api_server=stored.get,
+        create=create,
+        merge=lambda path, patch: path in stored,
+        processes=SimpleNamespace(wait_until_ready=lambda name, is_ready, _: answers.append(is_ready())),
+    )
+    definitions.install(plane)
+    definitions.install(plane)
+    assert stored and answers == [True, True]

@@ -87,7 +87,8 @@ def install(plane: ControlPlane) -> None:
 def _ensure(plane: ControlPlane, definition: Mapping[str, Any]) -> bool:
     path, versions = f"{_COLLECTION}/{definition['metadata']['name']}", definition["spec"]["versions"]
     bare = _version(versions[0]["name"])
-    if (found := plane.get(path)) is None:
+    # A dump is loaded before the gateway starts.
+    if (found := plane.get_at_api_server(path)) is None:
         is_written = plane.create(_COLLECTION, definition)
     # The fleet's `--workload mixed` leaves one with no columns. That of version 0.1 has no status either.
     elif json.loads(found)["spec"]["versions"] in ([bare], [bare | _STATUS]):
