@@ -24,6 +24,28 @@ DirectStore = Annotated[
 MetricsAddress = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics, /livez and /readyz over HTTP.")
 ]
+_OFFERS = "Offers to a parent"
+OffersAddress = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Serve offers and reservations here, over mutual TLS.",
+        rich_help_panel=_OFFERS,
+    ),
+]
+OffersCertFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="The certificate. It must name meganode-offers.", rich_help_panel=_OFFERS
+    ),
+]
+OffersKeyFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The certificate's key.", rich_help_panel=_OFFERS)
+]
+OffersCaFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Serve only clients that this CA has signed.", rich_help_panel=_OFFERS),
+]
 KubeBinaries = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Use these Kubernetes programs, and download none.")
 ]

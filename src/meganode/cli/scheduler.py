@@ -68,12 +68,17 @@ def scheduler(
             rich_help_panel=_SHARDS,
         ),
     ] = None,
+    offers_address: options.OffersAddress = None,
+    offers_cert_file: options.OffersCertFile = None,
+    offers_key_file: options.OffersKeyFile = None,
+    offers_ca_file: options.OffersCaFile = None,
 ) -> None:
     """Schedule pods, beside or instead of kube-scheduler."""
     from dataclasses import replace
 
     from meganode.kube.types.versions import parse_minor
     from meganode.scheduler.config import load_config
+    from meganode.scheduler.offers.server import read_listener
     from meganode.scheduler.process import serve
     from meganode.scheduler.shards.settings import DEADLINE_S, read_settings
 
@@ -100,4 +105,6 @@ def scheduler(
         shard = read_settings(url, shard_deadline or DEADLINE_S, *files)
     elif any((*files, shard_deadline)):
         raise MeganodeError("the other --shard flags need --shard-address")
-    run_service(lambda: serve(settings, kubeconfig, store, metrics_url, shard))
+    offers_url = None if offers_address is None else values.http_url("--offers-address", offers_address)
+    offers = read_listener(offers_url, offers_cert_file, offers_key_file, offers_ca_file)
+    run_service(lambda: serve(settings, kubeconfig, store, metrics_url, shard, offers))

@@ -31,6 +31,8 @@ from meganode.scheduler.framework.holds import heeding
 from meganode.scheduler.framework.holds.holds import Holds
 from meganode.scheduler.framework.holds.messages import HoldAnswer as HoldAnswer
 from meganode.scheduler.framework.holds.messages import HoldRequest as HoldRequest
+from meganode.scheduler.framework.placeholders import PLACEHOLDER_MARK as PLACEHOLDER_MARK
+from meganode.scheduler.framework.placeholders import Placeholders as Placeholders
 from meganode.scheduler.framework.post_filter import run_post_filters
 from meganode.scheduler.framework.pre_bind import PreBindPlugin
 from meganode.scheduler.framework.preemption import awaits_victims, cost_of, resolvable_rows
@@ -151,10 +153,11 @@ class Engine:
     def remove_pods(self, keys: Iterable[PodKey]) -> None:
         """Drops deleted pods, be they bound, reserved or nominated. Unknown keys are ignored."""
         for key in keys:
-            self._handlers.pod_gone(key)
-            self._handlers.signatures.unread_labels.pop(key, None)
-            if key in self._handlers.followed:
-                self._handlers.follow(key, None, None)
+            self._handlers.remove(key)
+
+    def placeholders(self, key: PodKey, pod: bytes) -> Placeholders:
+        """To hold room for copies of a pod. `key` has PLACEHOLDER_MARK, and must be removed in the end."""
+        return Placeholders(key, pod, self._cycles, self.domains, self._handlers)
 
     def pod_keys(self) -> list[PodKey]:
         """The pods that it keeps anything of, to compare with a fresh list."""

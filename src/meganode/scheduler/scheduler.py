@@ -55,6 +55,8 @@ class Scheduler:
     `spawn` starts a task that ends with it, and whose failure ends it.
     """
 
+    _kept_keys: Sequence[str] = pod_groups.KEPT_KEYS
+
     def __init__(
         self,
         cluster: Cluster,
@@ -69,7 +71,7 @@ class Scheduler:
         self._cluster, self._config, self._metrics, self._spawn = cluster, config, metrics, spawn
         self._names = frozenset(profile.scheduler_name for profile in config.profiles)
         self._loop = asyncio.get_running_loop()
-        self._engine = engine = Engine(config.profiles, pod_groups.KEPT_KEYS, version.rules)
+        self._engine = engine = Engine(config.profiles, self._kept_keys, version.rules)
         engine.set_scheduler_names(self._names)
         self._queue = queue = Queue(config.backoff_s, engine.pre_enqueue)
         self._gangs = Gangs(queue, self._undo_gang, clock, config.profiles)

@@ -15,6 +15,8 @@ from meganode.scheduler.config import Config
 from meganode.scheduler.fencing import fence_pending_pods
 from meganode.scheduler.framework.pre_bind import Spawn
 from meganode.scheduler.metrics import Metrics
+from meganode.scheduler.offers.alone import OfferingScheduler
+from meganode.scheduler.offers.local import LocalOffers
 from meganode.scheduler.scheduler import Scheduler
 
 # How long a scheduler that is told to stop waits for the answers to its last bindings.
@@ -26,6 +28,7 @@ async def run(
     config: Config,
     metrics: Metrics,
     clock: Clock = REAL_CLOCK,
+    offers: LocalOffers | None = None,
 ) -> None:
     """Schedules until cancelled. Losing the Lease raises MeganodeError, inside an ExceptionGroup.
 
@@ -34,6 +37,8 @@ async def run(
     election = config.election
     elector = Elector(cluster, config.lease_key, election, clock=clock) if election.enabled else None
     settled = False
+    if offers:
+        offers.is_leading = elector.is_leading if elector else lambda: True
 
     async def lead(_: asyncio.TaskGroup) -> None:
         nonlocal settled
@@ -52,7 +57,8 @@ async def run(
         """Until the version changes."""
         nonlocal settled
         is_leading = elector.is_leading if elector else None
-        scheduler = Scheduler(cluster, config, metrics, spawn, is_leading, clock, version)
+        arguments = cluster, config, metrics, spawn, is_leading, clock, version
+        scheduler = OfferingScheduler(offers, *arguments) if offers else Scheduler(*arguments)
         took_over, fenced, settled, metrics.queue = not settled, settled, False, None
         metrics.gangs = None
         try:

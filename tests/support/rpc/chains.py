@@ -12,12 +12,12 @@ from cryptography.x509.oid import NameOID
 class Issued:
     """`certificate` holds this certificate alone, and `chain` adds every issuer's, the root's too."""
 
-    def __init__(self, directory, name, issuer=None, *, is_ca=True, group=None, key=None):
+    def __init__(self, directory, name, issuer=None, *, is_ca=True, group=None, key=None, host="localhost"):
         self._directory, self._key = directory, key or ec.generate_private_key(ec.SECP256R1())
         groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group)] if group else []
         self._name = x509.Name([*groups, x509.NameAttribute(NameOID.COMMON_NAME, name)])
         signer, now = issuer or self, datetime.now(UTC)
-        hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+        hosts = [x509.DNSName(host), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
         signed = (
             x509.CertificateBuilder()
             .subject_name(self._name)

@@ -98,11 +98,11 @@ class Rig(FakeCluster):
         return [self.bound[name] for name in names]
 
     @asynccontextmanager
-    async def scheduling(self, **settings):
+    async def scheduling(self, offers=None, **settings):
         """Runs a scheduler, and yields its metrics. An exception in any of its callbacks fails the test."""
         faults, metrics = [], Metrics()
         asyncio.get_running_loop().set_exception_handler(lambda _, context: faults.append(context))
-        task = asyncio.create_task(service.run(self, replace(QUICK, **settings), metrics, clock=self.time))
+        task = asyncio.create_task(service.run(self, replace(QUICK, **settings), metrics, self.time, offers))
         try:
             yield metrics
         finally:

@@ -8,6 +8,7 @@ from itertools import count
 from meganode.kube.controller.election import Election
 from meganode.rpc.status import Code, RpcError
 from meganode.scheduler.metrics import Metrics
+from meganode.scheduler.offers.local import LocalOffers
 from meganode.scheduler.shards.metrics import ShardMetrics
 from meganode.scheduler.shards.replica import Replica
 from meganode.scheduler.shards.ring import Ring
@@ -26,8 +27,9 @@ class Process:
         self.url, self.metrics, self.counts = url, Metrics(), ShardMetrics()
         self.connected, self.held_bindings, self._rig = asyncio.Event(), [], rig
         self.connected.set()
+        self.offers = LocalOffers() if rig.makes_offers else None
         self.replica = Replica(self, CONFIG, self.metrics, self.counts, rig.time)
-        arguments = (self, CONFIG, self.metrics, Settings(url), self.counts, rig.time)
+        arguments = (self, CONFIG, self.metrics, Settings(url), self.counts, rig.time, self.offers)
         self.task = asyncio.create_task(take_part(self.replica, url, rig.dial, *arguments))
 
     def __getattr__(self, name):
@@ -55,6 +57,8 @@ class Process:
 
 
 class ShardsRig(Rig):
+    makes_offers = False
+
     def __init__(self, **options):
         super().__init__(**options)
         self.processes, self._ports = {}, count(10_000)

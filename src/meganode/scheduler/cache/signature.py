@@ -16,6 +16,8 @@ from meganode.wire import protowire
 
 RECENT_MAX = 50_000
 """So many spellings of signatures are recognised without decoding."""
+PLACEHOLDER_PRIORITY = 2_100_000_000
+"""Above that of any pod, even a critical one: see `framework/placeholders.py`."""
 
 _READS = (
     "metadata.namespace",

@@ -61,6 +61,12 @@ class PodEventHandlers:
             for plugin in followers:
                 plugin.pod_updated(key, signature, value)
 
+    def remove(self, key: PodKey) -> None:
+        self.pod_gone(key)
+        self.signatures.unread_labels.pop(key, None)
+        if key in self.followed:
+            self.follow(key, None, None)
+
     def pod_gone(self, key: PodKey) -> None:
         state = self._state
         if key in state.cache.slots:

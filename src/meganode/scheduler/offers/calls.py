@@ -24,6 +24,7 @@ PODS_MAX = 1_000_000
 HOLD_MAX_S = 600
 RESERVATIONS_MAX = 1024
 MESSAGE_BYTES_MAX = 2 << 20
+MESSAGE_LENGTH_MAX = 1024
 
 _ID = re.compile(r"[!-~]{1,253}")
 
@@ -110,3 +111,8 @@ def check(id: str = "-", count: int = 1, hold_s: float = 0) -> None:
     else:
         return
     raise RpcError(Code.INVALID_ARGUMENT, problem)
+
+
+def shortened(message: str) -> str:
+    """A fit error names each distinct taint, and so could grow with the nodes."""
+    return message if len(message) <= MESSAGE_LENGTH_MAX else f"{message[: MESSAGE_LENGTH_MAX - 4]} ..."

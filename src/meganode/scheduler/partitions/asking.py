@@ -31,6 +31,8 @@ REFUSALS_MAX = 8
 
 _T = TypeVar("_T")
 Steps: TypeAlias = Generator[list[tuple[str, Any]], list[Any], _T]
+Known = dict[tuple[str, Values], int]
+"""What refusals have shown some partitions' domains to hold, whatever their offers say."""
 
 
 @dataclass(slots=True)
@@ -72,10 +74,13 @@ class Verdict:
 class Asker:
     def __init__(self, partitions: Sequence[str], owner_of: Callable[[str], str], hold_s: float) -> None:
         """`owner_of` tells the partition of a node."""
-        self.partitions, self.owner_of, self._hold_s = partitions, owner_of, hold_s
+        self.partitions, self.owner_of, self.hold_s = partitions, owner_of, hold_s
         self._ids = count(1)
         self.leaves: dict[tuple[str, ...], Leaves] = {}
         """By the keys of a topology's levels."""
+
+    def new_id(self) -> int:
+        return next(self._ids)
 
     def gather(self, request: m.Offer) -> Steps[dict[str, m.Offered]]:
         while True:
@@ -90,14 +95,14 @@ class Asker:
     def hold_at_home(self, shape: m.Shape, waiting: Mapping[str, int], others: Footprints) -> Steps[Held]:
         """For pods that wait in the partitions themselves, and are likely to fit there."""
         offers = yield from self.gather(m.Offer(shape, 0))
-        if (totals := self._add_up(offers)) is None:
+        if (totals := self.add_up(offers)) is None:
             return Held(lacks_counts=True)
         if not others.admit(offers.values()):
             return Held(is_deferred=True)
         waiting, turn = {one: most for one, most in waiting.items() if one in offers}, next(self._ids)
         room = {one: dict.fromkeys(_turned(offers[one].domains, turn), waiting[one]) for one in waiting}
         shares = plan(totals, room, sum(waiting.values()), waiting)
-        return (yield from self._reserve(shape, totals, shares, {}))[0]
+        return (yield from self.reserve(shape, totals, shares, {}))[0]
 
     def hold(
         self,
@@ -114,8 +119,7 @@ class Asker:
         The room that is kept for `nominees` is open to all these pods.
         """
         held, refusals = Held(), 0
-        # What refusals have shown some domains to hold, whatever their offers say.
-        known: dict[tuple[str, Values], int] = {}
+        known: Known = {}
         while (left := [pod for pod in pods if pod.key not in held.nodes]) and refusals < REFUSALS_MAX:
             shape = m.Shape(shape.name, left[0])
             request = m.Offer(shape, len(left), tuple(dict(within)), within, watch=others is not None)
@@ -124,7 +128,7 @@ class Asker:
             if others is not None and not others.admit(offers.values()):
                 return Held(is_deferred=True)
             others = None
-            if (totals := self._add_up(offers)) is None:
+            if (totals := self.add_up(offers)) is None:
                 break
             homes = {pod.key: self.owner_of(nominated[pod.key]) for pod in left if pod.key in nominated}
             room = self.room(offers, known)
@@ -132,18 +136,12 @@ class Asker:
             if not (shares := shares or plan(totals, room, len(left))):
                 held.totals = totals if len(offers) == len(self.partitions) else None
                 break
-            more, granted = yield from self._reserve(
+            more, granted = yield from self.reserve(
                 shape, totals, shares, deal(left, shares, homes), nominees
             )
             held.add(more)
             refusals += not more.ids
-            if more.ids and totals.rules:
-                known.clear()  # The new pods change what the rules allow.
-                continue
-            for partition, domains in shares.items():
-                for domain, asked in domains.items():
-                    if (got := granted[partition].get(domain, 0)) < asked:
-                        known[partition, domain] = 0 if more.ids else got
+            learn(known, totals, shares, granted, is_kept=bool(more.ids))
         return held
 
     def hold_shares(
@@ -154,7 +152,7 @@ class Asker:
         for partition, within, pods in shares:
             if partition not in requests:
                 requests[partition] = m.Reserve(
-                    next(self._ids), shape, [], Limits(), self._hold_s, [], nominees
+                    next(self._ids), shape, [], Limits(), self.hold_s, [], nominees
                 )
             requests[partition].shares.append((within, len(pods)))
             requests[partition].pods += pods
@@ -198,11 +196,11 @@ class Asker:
             return Verdict(_without_preemption(answers) + word + remark), self.partitions[best]
         return Verdict(merge_messages(answer.message for answer in answers), {}), None
 
-    def _add_up(self, offers: Mapping[str, m.Offered]) -> Totals | None:
+    def add_up(self, offers: Mapping[str, m.Offered]) -> Totals | None:
         totals = add_up(list(offers.values()))
         return totals if len(offers) == len(self.partitions) else despite_absence(totals)
 
-    def _reserve(
+    def reserve(
         self,
         shape: m.Shape,
         totals: Totals,
@@ -219,7 +217,7 @@ class Asker:
                 shape,
                 wanted,
                 totals.limits,
-                self._hold_s,
+                self.hold_s,
                 pods.get(partition, []),
                 list(nominees),
             )
@@ -239,6 +237,16 @@ class Asker:
             yield held.ending(m.Release)
             return Held(), granted
         return held, granted
+
+
+def learn(known: Known, totals: Totals, shares: Room, granted: Room, is_kept: bool) -> None:
+    if is_kept and totals.rules:
+        known.clear()  # The new pods change what the rules allow.
+        return
+    for partition, domains in shares.items():
+        for domain, asked in domains.items():
+            if (got := granted[partition].get(domain, 0)) < asked:
+                known[partition, domain] = 0 if is_kept else got
 
 
 def deal(pods: Sequence[m.Pod], shares: Room, homes: Mapping[str, str]) -> dict[str, list[m.Pod]]:

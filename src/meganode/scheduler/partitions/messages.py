@@ -129,6 +129,50 @@ class Explained(Message):
     """The pod's."""
 
 
+# Room for pods that do not exist yet: see `Placeholders`.
+
+
+class Open(Message):
+    """From now on, a `Reserve` of this shape is for placeholders. Answered by whether plugins follow them."""
+
+    shape: Shape
+
+
+class Close(Message):
+    """Free this many of a shape's placeholders at most. Answered by whether that was the last of them."""
+
+    name: str
+    most: int
+
+
+class WhyNoMore(Message):
+    """Answered by the fit error of the next such pod, once every node has as many as fit."""
+
+    shape: Shape
+    rules: list[Rule] | None
+    """With the whole cluster's counts. None leaves out the rules that need those."""
+    limits: Limits
+
+
+class Take(Message):
+    """Give these pods the room of a shape's placeholders. It must be committed, like `Reserve`."""
+
+    id: int
+    name: str
+    pods: list[Pod]
+    hold_s: float
+    replaces: bool
+    """False only frees the room, for pods that must be placed together."""
+
+
+class Taken(Message):
+    takers: list[str]
+    """The pods for which a placeholder was freed."""
+    nodes: dict[str, str]
+    """For those of them that fit there."""
+    left: int
+
+
 # What a gang's planner asks: see `Surveyor`. A leaf is given by its values of `keys`.
 
 
@@ -294,6 +338,10 @@ class Evict(Message):
 VictimRequest = Await | CountGangs | SumPreemptible | Tabulate | Try | Evict
 VictimAnswer = GangsCounted | Preemptible | Tabulated | Tried
 GangQuestion = Survey | Count | Total | Inspect | Blame
-Request = VictimRequest | GangQuestion | Offer | Reserve | Commit | Release | Explain | Preempt
-Answer = VictimAnswer | Surveyed | Room | Counted | Inspected | Blamed | Offered | Reserved | Explained | bool
+GangAnswer = Surveyed | Room | Counted | Inspected | Blamed
+PlaceholderRequest = Open | Close | WhyNoMore | Take
+Request = (
+    VictimRequest | GangQuestion | PlaceholderRequest | Offer | Reserve | Commit | Release | Explain | Preempt
+)
+Answer = VictimAnswer | GangAnswer | Offered | Reserved | Explained | Taken | str | bool
 """Commit and Release are answered by whether the reservation still stood."""

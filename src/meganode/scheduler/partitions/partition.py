@@ -1,11 +1,22 @@
 """Answers for one engine's nodes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from typing import NamedTuple, Protocol
 
 from meganode.runtime.clock import Clock
-from meganode.scheduler.engine import Engine, FitError, GangRequest, Limits, Preemption, Signature, kept_off
+from meganode.scheduler.engine import (
+    PLACEHOLDER_MARK,
+    Engine,
+    FitError,
+    GangRequest,
+    Limits,
+    Placeholders,
+    Preemption,
+    Signature,
+    kept_off,
+)
 from meganode.scheduler.partitions import messages as m
 from meganode.scheduler.partitions.victim_answers import VictimAnswers
 from meganode.scheduler.queue import UNSCHEDULABLE_MAX_S
@@ -40,6 +51,10 @@ class _Reservation(NamedTuple):
     deadline: float
     nodes: dict[str, str]
     visitors: list[tuple[m.Pod, Signature]]
+    name: str = ""
+    """Of the shape whose placeholders these are, or whose placeholders these pods have replaced."""
+    freed: list[str] | None = None
+    """The nodes of those that were replaced."""
 
 
 class Partition:
@@ -47,6 +62,8 @@ class Partition:
         self._engine, self._domains, self._owner, self._clock = engine, engine.domains, owner, clock
         self._victims = VictimAnswers(engine, self.visit, owner.preempted)
         self._reservations: dict[int, _Reservation] = {}
+        self._placeholders: dict[str, tuple[Placeholders, str]] = {}
+        """By the name of their shape, with its example's key."""
         self._hints: dict[str, tuple[FitError, float]] = {}
         self._visitors: set[str] = set()
         self._repelling: Sequence[bytes] = ()
@@ -66,6 +83,8 @@ class Partition:
                 return self._survey(request)
             if isinstance(request, m.VictimRequest):
                 return self._victims.answer(request)
+            if isinstance(request, m.PlaceholderRequest):
+                return self._for_placeholders(request)
             if isinstance(request, m.Explain):
                 return self._explain(request)
             if isinstance(request, m.Preempt):
@@ -83,6 +102,16 @@ class Partition:
                 self._engine.forget(key)
             self._end(id, commit=False)
         self._dismiss_visitors()
+
+    def close_except(self, names: Container[str]) -> None:
+        """Frees the placeholders of all other shapes, for a partition that may have missed a `Close`."""
+        for name, (placeholders, _) in list(self._placeholders.items()):
+            if name not in names:
+                self._close(name, len(placeholders))
+
+    def without_placeholders(self, keys: Iterable[str]) -> Iterable[str]:
+        """No list shows a placeholder, which does not mean that it is gone."""
+        return {key for key in keys if PLACEHOLDER_MARK not in key} if self._placeholders else keys
 
     def expect(self, repelling: Sequence[bytes]) -> None:
         """Takes what `Domains.repelling` gives on all the partitions."""
@@ -106,7 +135,8 @@ class Partition:
         # An example may be out of date, and must not replace a pod that has a node here.
         key = pod.key if self._engine.node_of(pod.key) is None else f"{pod.key}/"
         [signature], _ = self._engine.update_pods([key], [pod.value])
-        self._visitors.add(key)
+        if PLACEHOLDER_MARK not in key or key.partition("/")[2] not in self._placeholders:
+            self._visitors.add(key)
         if signature is None:
             raise ValueError(f"pod {pod.key} has finished")
         return self._heed(signature, key)
@@ -139,7 +169,10 @@ class Partition:
         rules, may_be_first = domains.rules(*pod, self._owner.unbound)
         keys = tuple(sorted({*request.keys, *(rule.key for rule in rules if rule.key and not rule.by_node)}))
         if request.count:
-            with self._engine.surveyor.without_nominees(request.nominees):
+            # Pods that exist find out about nominees when they are reserved, but these may never be.
+            placeholders = self._opened(request.shape.name)
+            nominees = nullcontext() if placeholders is None else placeholders.beside_nominees()
+            with self._engine.surveyor.without_nominees(request.nominees), nominees:
                 found = domains.capacity(*pod, keys, request.within, request.count == 1, request.evicting)
         else:
             found = domains.eligible(*pod, keys), [], 0
@@ -172,10 +205,14 @@ class Partition:
             return m.Blamed(dict(surveyor.refusers(pod, request.keys, request.leaves)))
 
     def _reserve(self, request: m.Reserve) -> m.Reserved:
+        placeholders, wanted = self._opened(request.shape.name), sum(count for _, count in request.shares)
         if request.pods:
             members = list(map(self.visit, request.pods))
+        elif placeholders is not None:
+            members = placeholders.make(wanted)
+            self._engine.holds.heed_for(members[:1])
         else:
-            members = self._owner.supply(request.shape, sum(count for _, count in request.shares))
+            members = self._owner.supply(request.shape, wanted)
             self._engine.holds.heed_for(members)
         waiting, counts, nodes = iter(members), [], {}
         with self._engine.surveyor.without_nominees(request.nominees):
@@ -191,22 +228,83 @@ class Partition:
             for pod, (signature, key) in zip(request.pods, members, strict=False)
             if key in nodes and key in self._visitors
         ]
+        if placeholders is not None:
+            placeholders.discard([key for _, key in members if key not in nodes])
         if nodes:
             deadline = self._clock.monotonic() + request.hold_s
-            self._reservations[request.id] = _Reservation(deadline, nodes, visitors)
+            name = "" if placeholders is None else request.shape.name
+            self._reservations[request.id] = _Reservation(deadline, nodes, visitors, name)
         return m.Reserved(counts, nodes if request.pods else {})
 
     def _end(self, id: int, commit: bool) -> bool:
         reservation = self._reservations.pop(id, None)
         if reservation is None:
             return False
+        placeholders, are_pods = self._opened(reservation.name), not reservation.name or reservation.freed
         if commit and self._clock.monotonic() < reservation.deadline:
-            self._owner.committed(reservation.nodes, reservation.visitors)
-            return True
+            if are_pods:
+                self._owner.committed(reservation.nodes, reservation.visitors)
+                return True
+            if placeholders is not None:
+                placeholders.keep(reservation.nodes)
+                return True
         for key in reservation.nodes:
             self._domains.undo(key)
-        self._visitors.update(pod.key for pod, _ in reservation.visitors)
+        self._visitors.update([pod.key for pod, _ in reservation.visitors] if are_pods else reservation.nodes)
+        if reservation.freed and placeholders is not None:
+            self._engine.holds.heed(())
+            placeholders.restore(reservation.freed)
         return False
+
+    def _opened(self, name: str) -> Placeholders | None:
+        return self._placeholders[name][0] if name in self._placeholders else None
+
+    def _for_placeholders(self, request: m.PlaceholderRequest) -> m.Answer:
+        if isinstance(request, m.Take):
+            return self._take(request)
+        if isinstance(request, m.Close):
+            return self._close(request.name, request.most)
+        name, example = request.shape.name, request.shape.example
+        if isinstance(request, m.Open):
+            if name not in self._placeholders:
+                self._placeholders[name] = self._engine.placeholders(example.key, example.value), example.key
+            return self._placeholders[name][0].is_followed
+        if (placeholders := self._opened(name)) is None:
+            return ""
+        signature, key = self.visit(example)
+        if request.rules is None:
+            with self._domains.amended([signature], request.limits), placeholders.beside_nominees():
+                return placeholders.why_no_more()
+        with self._domains.as_whole(signature, key, {one.name: one for one in request.rules}, request.limits):
+            return placeholders.why_no_more()
+
+    def _close(self, name: str, most: int) -> bool:
+        if (placeholders := self._opened(name)) is not None:
+            placeholders.free(most)
+            if len(placeholders):
+                return False
+            self._engine.remove_pods([self._placeholders.pop(name)[1]])
+        return True
+
+    def _take(self, request: m.Take) -> m.Taken:
+        placeholders, takers, nodes, freed, visitors = self._opened(request.name), [], {}, [], []
+        if placeholders is not None:
+            pods = [pod for pod in request.pods if not self._engine.node_of(pod.key)][: len(placeholders)]
+            takers = [pod.key for pod in pods]
+            if request.replaces:
+                members = list(map(self.visit, pods))
+                self._engine.holds.heed(())  # The room was not free, so no waiting gang has a right to it.
+                freed, nodes = placeholders.replace(members)
+                visitors = [
+                    (pod, signature)
+                    for pod, (signature, key) in zip(pods, members, strict=True)
+                    if key in nodes and key in self._visitors
+                ]
+            else:
+                placeholders.free(len(pods))
+        deadline, name = self._clock.monotonic() + request.hold_s, request.name if freed else ""
+        self._reservations[request.id] = _Reservation(deadline, nodes, visitors, name, freed)
+        return m.Taken(takers, nodes, len(placeholders or ()))
 
     def _explain(self, request: m.Explain) -> m.Explained:
         engine, example = self._engine, request.shape.example

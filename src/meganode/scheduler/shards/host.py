@@ -21,6 +21,7 @@ from meganode.scheduler.engine import Signature
 from meganode.scheduler.framework.pre_bind import Spawn
 from meganode.scheduler.gangs.pod_groups import PodGroupId
 from meganode.scheduler.metrics import Metrics
+from meganode.scheduler.offers.ledger import KEPT_KEYS, reservation_of
 from meganode.scheduler.pod import Pod
 from meganode.scheduler.scheduler import Scheduler
 from meganode.scheduler.shards.ring import Ring
@@ -37,6 +38,8 @@ def node_name(pod: bytes) -> str:
 
 
 class Host(Scheduler):
+    _kept_keys = KEPT_KEYS
+
     def __init__(
         self,
         name: str,
@@ -114,7 +117,8 @@ class Host(Scheduler):
             ):
                 self._update_pods([key], [version], [value])
                 # Pods that need every shard's counts could go nowhere now, and would then be asked for twice.
-                if key in pods and engine.domains.is_local(pods[key].signature, key):
+                pod = pods.get(key)
+                if pod and not reservation_of(pod.signature) and engine.domains.is_local(pod.signature, key):
                     self._adopted.add(key)
                     self._guests.setdefault(key, now)
                 else:

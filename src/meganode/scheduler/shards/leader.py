@@ -23,6 +23,7 @@ from meganode.runtime.clock import Clock
 from meganode.scheduler.config import Config
 from meganode.scheduler.fencing import fence_pending_pods
 from meganode.scheduler.metrics import Metrics
+from meganode.scheduler.offers.local import LocalOffers
 from meganode.scheduler.service import DRAIN_S
 from meganode.scheduler.shards import messages as m
 from meganode.scheduler.shards.link import Link
@@ -56,10 +57,14 @@ class Leader:
         metrics: Metrics,
         counts: ShardMetrics,
         clock: Clock,
+        offers: LocalOffers | None = None,
     ) -> None:
         self._cluster, self._config, self._settings, self._dial = cluster, config, settings, dial
         self._metrics, self._counts, self._clock = metrics, counts, clock
         self._elector = Elector(cluster, config.lease_key, config.election, clock=clock)
+        self._offers = offers
+        if offers:
+            offers.is_leading = self._elector.is_leading
         self._members = Members(cluster, config, clock)
         self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
         self._ignored: set[str] = set()
@@ -101,6 +106,9 @@ class Leader:
                         self._counts,
                         self._clock,
                     )
+                    if self._offers:
+                        minor = max(link.report.minor for link in members if link.report)
+                        self._rounds.make_offers(self._offers, minor)
                     self._metrics.holds = self._rounds.holds
                     rounds = tasks.create_task(self._rounds.run())
         finally:
@@ -201,6 +209,7 @@ class Leader:
                 poll.missed, link.has_missed = link.has_missed, False
                 if poll.missed and rounds:
                     rounds.forget(link)
+                    poll.placeholders = rounds.placeholders
                 poll.wait_s *= link.is_present
                 answers = await link.call([poll], poll.wait_s + self._deadline_s())
                 if answers is None:

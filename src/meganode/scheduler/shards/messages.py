@@ -41,6 +41,8 @@ class Poll(Message):
     absent: list[str] = msgspec.field(default_factory=list)
     missed: bool = False
     """Whether a call to this shard has failed since the last poll, so that it must ask again."""
+    placeholders: list[str] | None = None
+    """After such a call, the shapes whose placeholders are still wanted."""
 
 
 class GangWant(Message):
@@ -62,6 +64,8 @@ class Want(Message):
     hold_name: str = ""
     is_trial: bool = False
     """Whether it only asks if a gang would fit. Nothing stays reserved, and nobody is preempted."""
+    reservation: str = ""
+    """The ID of the one that the pods name."""
 
 
 class Report(Message):
@@ -115,7 +119,7 @@ class Sync(Message):
 
 
 Order = Start | Stop | Poll | Done | Wake | Sync | offers.Request | HoldRequest
-Answer = Report | int | str | offers.Answer | HoldAnswer | None
+Answer = Report | int | offers.Answer | HoldAnswer | None
 
 
 class Request(msgspec.Struct, array_like=True):

@@ -11,6 +11,9 @@ from meganode.kube.types import objects_pb2 as pb
 from meganode.runtime.clock import Clock
 from meganode.scheduler.config import Config
 from meganode.scheduler.gangs.holds import HoldPolicy
+from meganode.scheduler.offers.admission import Admitter
+from meganode.scheduler.offers.ledger import Ledger
+from meganode.scheduler.offers.local import LocalOffers
 from meganode.scheduler.partitions import messages as offers
 from meganode.scheduler.partitions.asking import Asker, Held, Steps, Verdict
 from meganode.scheduler.partitions.gang_preemption import hold_gang
@@ -28,9 +31,12 @@ _PAUSE_MAX_S = 1.0
 # So that a shard's answer takes a small part of the deadline. A pass over its nodes counts for more.
 _CALL_COST_MAX = 256
 _PASS_COST = 16
-_PASSES = (offers.Explain, offers.Count, offers.Inspect, offers.Blame, offers.SumPreemptible, offers.Tabulate)
+_PASSES = (
+    *(offers.Explain, offers.Count, offers.Inspect, offers.Blame),
+    *(offers.SumPreemptible, offers.Tabulate, offers.WhyNoMore),
+)
 # What a shard must learn that it has missed.
-_NEWS = (m.Done, m.Wake, offers.Commit, offers.Release)
+_NEWS = (m.Done, m.Wake, offers.Commit, offers.Release, offers.Close)
 _T = TypeVar("_T")
 
 
@@ -64,6 +70,18 @@ class Rounds:
         self._news = asyncio.Event()
         self._claimants: list[offers.Pod] = []
         """The last pods that may have been given shared devices."""
+        self._scheduler_names = frozenset(profile.scheduler_name for profile in config.profiles)
+        self._ledger: Ledger | None = None
+        self._offers: LocalOffers | None = None
+        self._minor = 0
+
+    def make_offers(self, offers: LocalOffers, minor: int) -> None:
+        """Answers a parent's calls, from when all shards have read their shares until `run` ends."""
+        self._offers, self._minor = offers, minor
+
+    @property
+    def placeholders(self) -> list[str]:
+        return self._ledger.shapes if self._ledger else []
 
     def add(self, link: Link, report: m.Report) -> None:
         self._wants.update({(link.url, want.shape.name): want for want in report.wants})
@@ -74,6 +92,9 @@ class Rounds:
             (own.add if gang else own.discard)(name)
         if report.repelling is not None:
             self._has_started.add(link.url)
+            if self._offers and not self._ledger and len(self._has_started) == len(self._links):
+                admission = Admitter(self._cluster, self._minor, self._scheduler_names)
+                self._ledger = self._offers.begin(self._asker, admission, self._clock, self._news.set)
         if self._wants or self._woken or self.holds.is_due(self._clock.time()):
             self._news.set()
 
@@ -87,6 +108,14 @@ class Rounds:
         self.holds.update(dict.fromkeys(self._waiting.pop(link.url, ())))
 
     async def run(self) -> None:
+        try:
+            await self._run()
+        finally:
+            self._offers = None
+            if self._ledger:
+                self._ledger.end()
+
+    async def _run(self) -> None:
         while await self._news.wait():
             self._news.clear()
             if self._woken:
@@ -95,6 +124,9 @@ class Rounds:
             if len(self._has_started) == len(self._links) and self.holds.is_due(now := self._clock.time()):
                 await self._drive([self.holds.review(now)])
                 self._has_holds = True
+            if self._ledger and (task := self._ledger.next_task()):
+                await self._drive([task.steps])
+                self._news.set()
             jobs = self._take_jobs()
             self._counts.rounds += bool(jobs)
             for _, alike in groupby(jobs, lambda job: job.want.priority):
@@ -111,6 +143,7 @@ class Rounds:
         return sorted(jobs.values(), key=lambda job: -job.want.priority)
 
     async def _round(self, jobs: list[_Job]) -> None:
+        jobs = [job for job in jobs if not (job.want.reservation and await self._takes_room(job))]
         alone = [job for job in jobs if job.want.gang or job.want.shares_devices]
         together = [job for job in jobs if not (job.want.gang or job.want.shares_devices)]
         while together:
@@ -124,6 +157,18 @@ class Rounds:
                 await self._drive([self._place_gang(job, job.want.gang)])
             if job.want.shares_devices and not self._claimants:
                 self._claimants = [pod for pods in job.want.pods for pod in pods]
+
+    async def _takes_room(self, job: _Job) -> bool:
+        """Gives pods the room of the reservation that they name. Tells whether that ends the job."""
+        want = job.want
+        copies = self._ledger and self._ledger.room_for(want.reservation, want.shape.example.key)
+        if not copies or want.is_trial:
+            return False
+        pods = [pod for alike in want.pods for pod in alike]
+        [held] = await self._drive([copies.take(pods, replaces=want.gang is None)])
+        if held.nodes or held.lacks_counts:
+            await self._drive([self._finish(job, held)])
+        return bool(held.nodes or held.lacks_counts)
 
     async def _together(self, jobs: list[_Job]) -> list[_Job]:
         """Returns the jobs that had to wait, since their rules count another's pods or the reverse."""

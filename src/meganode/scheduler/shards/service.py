@@ -15,6 +15,7 @@ from meganode.rpc.tasks import AsyncCall, Tasks
 from meganode.runtime.clock import REAL_CLOCK, Clock
 from meganode.scheduler.config import Config
 from meganode.scheduler.metrics import Metrics
+from meganode.scheduler.offers.local import LocalOffers
 from meganode.scheduler.shards.leader import Dial, Leader
 from meganode.scheduler.shards.members import be_member
 from meganode.scheduler.shards.messages import MESSAGE_BYTES_MAX, METHOD, Call
@@ -24,7 +25,12 @@ from meganode.scheduler.shards.settings import PEER_NAME, Settings
 
 
 async def run(
-    cluster: Cluster, config: Config, metrics: Metrics, settings: Settings, counts: ShardMetrics
+    cluster: Cluster,
+    config: Config,
+    metrics: Metrics,
+    settings: Settings,
+    counts: ShardMetrics,
+    offers: LocalOffers | None = None,
 ) -> None:
     """Until cancelled. A leader that loses its Lease raises MeganodeError, inside an ExceptionGroup."""
     replica = Replica(cluster, config, metrics, counts, REAL_CLOCK)
@@ -57,7 +63,7 @@ async def run(
     )
     try:
         url = await server.listen(settings.url, settings.server_tls)
-        await take_part(replica, url, dial, cluster, config, metrics, settings, counts, REAL_CLOCK)
+        await take_part(replica, url, dial, cluster, config, metrics, settings, counts, REAL_CLOCK, offers)
     finally:
         await server.close()
 
@@ -72,6 +78,7 @@ async def take_part(
     settings: Settings,
     counts: ShardMetrics,
     clock: Clock,
+    offers: LocalOffers | None = None,
 ) -> None:
     """All but the sockets. When it is cancelled, the shard keeps its tasks until it has handed over."""
 
@@ -83,7 +90,7 @@ async def take_part(
     shard = asyncio.create_task(be_shard())
     try:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(Leader(cluster, config, settings, dial, metrics, counts, clock).run())
+            tasks.create_task(Leader(cluster, config, settings, dial, metrics, counts, clock, offers).run())
             await asyncio.shield(shard)
     except asyncio.CancelledError:
         await replica.leave()

@@ -22,6 +22,7 @@ from meganode.scheduler.engine import (
 from meganode.scheduler.gangs import moving
 from meganode.scheduler.gangs.pod_groups import PodGroupId, group_of
 from meganode.scheduler.gangs.waiting import hold_name
+from meganode.scheduler.offers.ledger import reservation_of
 from meganode.scheduler.partitions import messages as offers
 from meganode.scheduler.partitions.gangs import SHAPE_SEPARATOR
 from meganode.scheduler.partitions.partition import Member, Partition
@@ -74,7 +75,7 @@ class Shard(Host):
             return self._attempt_gang(pod_class, pod_class.name, now)
         engine, pods = self._engine, pod_class.front(room)
         signature = pods[0].signature
-        is_local = engine.domains.is_local(signature, pods[0].key) and not self._shares_devices(pods[0])
+        is_local = self._is_local(pods[0])
         if is_local and (signature.followers or signature.lacks_labels):
             pods = list(takewhile(self._is_local, pods))
         if is_local and (nodes := engine.place(signature, [pod.key for pod in pods])):
@@ -84,13 +85,18 @@ class Shard(Host):
             return len(pods)
         if not self._sorted_out(pod_class, room):
             # Asking only for domains costs no pass over any shard's nodes, so that is tried first.
-            may_stay = not pod_class.failures and pod_class.name is signature
+            may_stay = not (pod_class.failures or reservation_of(signature)) and pod_class.name is signature
             needs_counts = not is_local or engine.domains.needs_companions(signature, pods[0].key)
             self._ask(pod_class, moves=not (may_stay and needs_counts))
         return 0
 
     def _is_local(self, pod: Pod) -> bool:
+        if reservation_of(pod.signature):  # Only the leader knows where its room is.
+            return False
         return self._engine.domains.is_local(pod.signature, pod.key) and not self._shares_devices(pod)
+
+    def _pod_keys(self) -> Iterable[str]:
+        return self.partition.without_placeholders(super()._pod_keys())
 
     def _shares_devices(self, pod: Pod) -> bool:
         """Whether it may be given a device that other shards' nodes can reach too."""
@@ -178,6 +184,8 @@ class Shard(Host):
         if poll.missed:
             # A reservation that nobody will commit would count in spreads as a pod that does not exist.
             self.partition.expire(everything=True)
+            if poll.placeholders is not None:
+                self.partition.close_except(set(poll.placeholders))
             self._doubted.update({name: now for name in self._asks if name not in self._unsent})
             self.woken(list(self._refused))
             self._holds.resend()
@@ -197,7 +205,9 @@ class Shard(Host):
         pod_class, engine, gang = ask.pod_class, self._engine, None
         stand_ins: list[Pod] = []
         # If none fitted last time, one pod is enough to find out whether any does now.
-        pods = pod_class.front(1 if pod_class.message and ask.moves else WANT_PODS_MAX)
+        pods = pod_class.front(1)
+        if pods and (reservation_of(pods[0].signature) or not (pod_class.message and ask.moves)):
+            pods = pod_class.front(WANT_PODS_MAX)
         if isinstance(pod_class.name, PodGroupId):
             pods = pod_class.front()
             if not pods or self._gangs.why_not_ready(pod_class.name, pod_class):
@@ -230,6 +240,7 @@ class Shard(Host):
                 gang.needs.shapes.extend(Shape.of(alike[0].signature, len(alike)) for alike in ordered)
             want.nominated = {pod.key: node for pod in pods if (node := engine.nominated_node(pod.key))}
             want.hold_name = hold_name(group_of(pods[0].signature)) if gang else ""
+            want.reservation = reservation_of(pods[0].signature)
             want.shares_devices = any(map(self._shares_devices, pods))
         return want
 

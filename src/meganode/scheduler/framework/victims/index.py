@@ -6,7 +6,7 @@ from itertools import islice
 
 from meganode.scheduler.cache.budgets import Budgets
 from meganode.scheduler.cache.nodes import Nodes
-from meganode.scheduler.cache.signature import Signature
+from meganode.scheduler.cache.signature import PLACEHOLDER_PRIORITY, Signature
 from meganode.scheduler.framework.results import TASK_ANNOTATION, GangLookup, GangRule, PodKey, Victim
 from meganode.scheduler.framework.victims.counts import GangCount, Loss
 
@@ -56,6 +56,8 @@ class GangIndex:
                 self.add(signature)
 
     def add(self, signature: Signature) -> None:
+        if signature.priority == PLACEHOLDER_PRIORITY:  # It must not go with a broken gang.
+            return
         if self._lookup is None or (name := self._lookup.name_of(signature)) is None:
             return
         self.gang_of[signature] = text = repr(name)
