@@ -4,10 +4,14 @@ import pytest
 
 from meganode.errors import MeganodeError
 from meganode.fleet import annotations
+from meganode.fleet.adoption import NodeSelection
+from meganode.fleet.driver import Driver
+from meganode.fleet.nodes.adoption_record import record_selection
 from meganode.fleet.nodes.outages import set_failed
 from meganode.fleet.waiting import wait
 from meganode.kube.types import objects_pb2 as pb
 from meganode.kube.types.kinds import NODES, PODS
+from meganode.kube.types.selector_syntax import parse_labels
 from tests.support.clock import settle
 from tests.support.kube.fake_cluster import FakeCluster
 from tests.support.loops import on_asyncio
@@ -126,3 +130,36 @@ async def test_a_timeout_says_what_is_missing_and_why(kind, asked, said):
     with pytest.raises(MeganodeError) as raised:
         await wait(cluster, kind, timeout_s=0, **asked)
     assert said in str(raised.value)
+
+
+@on_asyncio
+async def test_the_nodes_of_a_manage_option_are_chosen_until_a_run_has_none():
+    async def marks():
+        return dict(pb.Node.FromString((await cluster.get(NODES, "adopted")).value).metadata.annotations)
+
+    cluster, labels = FakeCluster(), {"type": "mine"}
+    cluster.put(NODES, pb.Node(metadata={"name": "adopted", "labels": labels}))
+    cluster.put(NODES, pb.Node(metadata={"name": "real", "labels": labels}, spec={"providerID": "aws:///i"}))
+    cluster.put(NODES, pb.Node(metadata={"name": "kwok", "annotations": {annotations.KWOK_NODE: "fake"}}))
+    await record_selection(cluster, "node", NodeSelection(labels=parse_labels("type in (mine, other)")))
+    assert await set_failed(cluster, "node", failed=True, fraction=1) == ["adopted"]
+    assert await marks() == {annotations.FAILED: "true"}
+    assert await set_failed(cluster, "node", failed=False, names=["adopted"]) == ["adopted"]
+    assert not await marks()
+    await record_selection(cluster, "node", None)
+    assert await set_failed(cluster, "node", failed=True, fraction=1) == ["kwok"]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda driver: driver.revive(["a", "b"]), r"call revive\(\*names\)"),
+        (lambda driver: driver.fail(selector={"app": "web"}), "a selector is text"),
+        (lambda driver: driver.wait_for_pods({"app": "web"}), "a selector is text"),
+        (lambda driver: driver.wait_for_nodes(timeout="1m"), "as a number, not '1m'"),
+        (lambda driver: driver.scale("gpu", 8), r"scale\(8, pool='gpu'\)"),
+    ],
+)
+def test_a_call_in_the_wrong_form_is_told_the_right_one(call, cause, tmp_path):
+    with pytest.raises(MeganodeError, match=cause):
+        call(Driver(kubeconfig=tmp_path / "absent"))

@@ -37,6 +37,10 @@ def test_a_pool_that_the_api_server_would_refuse_is_refused(fields, cause, tmp_p
 
 
 @pytest.mark.slow
+def test_a_seed_before_the_command_is_not_ignored(tmp_path):
+    assert "put the options after" in refusal("fleet", "--seed", "3", "fail", "--count=1", "--dir", tmp_path)
+
+
 def test_an_unreachable_store_gets_one_line():
     with reserved_port() as port:
         assert "cannot use the store" in refusal("fleet", "--store", f"http://127.0.0.1:{port}")

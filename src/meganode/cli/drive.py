@@ -157,6 +157,9 @@ def wait(
     """Wait until pods or nodes are in a state. With --dir, wait for the cluster to start, too."""
     if namespace and kind is _Kind.NODES:
         raise MeganodeError("nodes have no namespace")
+    if directory:
+        # On a busy machine the import alone would use up a short timeout.
+        import meganode.sandbox.api  # noqa: F401
     timeout_s, started_at = _seconds(timeout), time.monotonic()
     driver = _driver(directory, kubeconfig, store, start_timeout_s=timeout_s)
     left_s = max(0, timeout_s - int(time.monotonic() - started_at))

@@ -81,8 +81,9 @@ def fleet(
 ) -> None:
     """Simulate nodes, and run the pods that are bound to them."""
     if context.invoked_subcommand:
-        # They would be ignored, and the command would go to some other cluster.
-        if kubeconfig or store or name != "node" or not adopt_kwok:
+        # They would be ignored, and the command would go to some other cluster or draw by another seed.
+        sources = filter(None, map(context.get_parameter_source, context.params))
+        if any(source.name == "COMMANDLINE" for source in sources):
             raise MeganodeError(f"put the options after `{context.invoked_subcommand}`")
         return
     import gc
@@ -93,6 +94,7 @@ def fleet(
     from meganode.fleet.configure import configure, parsed
     from meganode.fleet.fleet import Fleet
     from meganode.fleet.ipam import parse_subnet
+    from meganode.fleet.nodes.adoption_record import record_selection
     from meganode.fleet.nodes.scaling import with_stored_sizes
     from meganode.fleet.progress import Progress
     from meganode.fleet.settings import Settings
@@ -130,6 +132,7 @@ def fleet(
             open_gateway(gateway_kubeconfig) if gateway_kubeconfig else nullcontext() as gateway,
         ):
             minor = stated or await cluster.server_version() or settings.minor
+            await record_selection(cluster, name, settings.adopted)
             running = Fleet(
                 cluster, await with_stored_sizes(cluster, replace(settings, minor=minor)), gateway
             )

@@ -53,7 +53,9 @@ class Driver:
         """
         from meganode.fleet.nodes.pool_sizes import scale
 
-        timeout = _checked(timeout)
+        if isinstance(size, str) and isinstance(pool, int):
+            raise MeganodeError(f"the size comes first: scale({pool}, pool={size!r})")
+        timeout = checked_timeout(timeout)
         self._run(lambda cluster: scale(cluster, self._name, pool or self._name, size, timeout))
 
     def fail(self, *names: str, **choice: Unpack[Choice]) -> list[str]:
@@ -81,7 +83,8 @@ class Driver:
         from meganode.kube.types.kinds import PODS
 
         waiting = partial(wait, selector=selector, field_selector=field_selector, namespace=namespace)
-        timeout = _checked(timeout)
+        _check_selectors(selector, field_selector)
+        timeout = checked_timeout(timeout)
         self._run(partial(waiting, kind=PODS, state=state or "ready", count=count, timeout_s=timeout))
 
     def wait_for_nodes(
@@ -98,7 +101,8 @@ class Driver:
         from meganode.kube.types.kinds import NODES
 
         waiting = partial(wait, selector=selector, field_selector=field_selector)
-        timeout = _checked(timeout)
+        _check_selectors(selector, field_selector)
+        timeout = checked_timeout(timeout)
         self._run(partial(waiting, kind=NODES, state=state, count=count, timeout_s=timeout))
 
     def check(self) -> None:
@@ -109,6 +113,12 @@ class Driver:
 
         if unknown := choice.keys() - Choice.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        if not all(isinstance(name, str) for name in names):
+            verb = "fail" if failed else "revive"
+            raise MeganodeError(
+                f"each node's name is an argument of its own; for a list, call {verb}(*names)"
+            )
+        _check_selectors(choice.get("selector", ""))
         seed = choice.get("seed")
         change = partial(
             set_failed,
@@ -158,7 +168,13 @@ def _chooses(choice: Choice) -> bool:
     return any(value not in (None, "", (), []) for name, value in choice.items() if name != "seed")
 
 
-def _checked(timeout: float) -> float:
-    if not timeout >= 0:
-        raise MeganodeError(f"the timeout must be 0 seconds or more, not {timeout!r}")
+def _check_selectors(*selectors: str) -> None:
+    for selector in selectors:
+        if not isinstance(selector, str):
+            raise MeganodeError(f"a selector is text such as 'app=web,tier!=db', not {selector!r}")
+
+
+def checked_timeout(timeout: float) -> float:
+    if not (isinstance(timeout, int | float) and timeout >= 0):
+        raise MeganodeError(f"the timeout must be 0 seconds or more, as a number, not {timeout!r}")
     return timeout

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 import msgspec
 
 from meganode.errors import MeganodeError
-from meganode.fleet.driver import TIMEOUT_DEFAULT_S, Driver
+from meganode.fleet.driver import TIMEOUT_DEFAULT_S, Driver, checked_timeout
 from meganode.fleet.options import FleetOptions, StrPath, Texts, complete, texts
 from meganode.sandbox import control, kube_flags, memory
 from meganode.sandbox.cells import requests
@@ -133,7 +133,7 @@ class Cluster(Driver):
         Given nothing but a timeout, it returns once every pod runs or has finished, those that controllers
         have yet to create included. Without even that, `up`'s own cluster raises when the pods stall.
         """
-        timeout_s = TIMEOUT_DEFAULT_S if timeout is None else timeout
+        timeout_s = TIMEOUT_DEFAULT_S if timeout is None else checked_timeout(timeout)
         if selector or count is not None or state or namespace or field_selector:
             super().wait_for_pods(
                 selector,

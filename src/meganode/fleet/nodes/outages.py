@@ -10,7 +10,9 @@ import numpy as np
 
 from meganode.errors import MeganodeError
 from meganode.fleet import annotations, scan
+from meganode.fleet.adoption import NodeSelection
 from meganode.fleet.identifiers import NAME_DIGITS
+from meganode.fleet.nodes.adoption_record import recorded_selection
 from meganode.kube.client.cluster import Cluster, ClusterError, Outcome, Writer, results_of
 from meganode.kube.codec.envelope import metadata_of
 from meganode.kube.pools import POOL_LABEL
@@ -47,7 +49,7 @@ async def set_failed(
     """
     _check_draw(count, fraction)
     requirements, named = parse_labels(selector), set(names)
-    owned = partial(_owned, fleet_name, adopt_kwok)
+    owned = partial(_owned, fleet_name, adopt_kwok, await recorded_selection(cluster, fleet_name))
     is_failed: dict[str, bool] = {}
 
     def consider(name: str, value: bytes) -> None:
@@ -86,7 +88,7 @@ def _check_draw(count: int | None, fraction: float | None) -> None:
         raise MeganodeError("give a count or a fraction, not both")
     if count is not None and not (isinstance(count, int) and count >= 0):
         raise MeganodeError(f"the count must be a whole number from 0 up, not {count!r}")
-    if fraction is not None and not 0 <= fraction <= 1:
+    if fraction is not None and not (isinstance(fraction, int | float) and 0 <= fraction <= 1):
         raise MeganodeError(f"the fraction must be from 0 to 1, not {fraction!r}")
 
 
@@ -104,8 +106,12 @@ def _is_failed(metadata: pb.ObjectMeta) -> bool:
     return metadata.annotations.get(annotations.FAILED) == "true"
 
 
-def _owned(fleet_name: str, adopt_kwok: bool, values: list[bytes | None]) -> list[int]:
-    return list(np.flatnonzero(scan.scan_nodes(values, fleet_name, adopt_kwok=adopt_kwok)[0]))
+def _owned(
+    fleet_name: str, adopt_kwok: bool, adopted: NodeSelection | None, values: list[bytes | None]
+) -> list[int]:
+    if adopted:
+        values = [adopted.claimed(value, fleet_name) for value in values]
+    return list(np.flatnonzero(scan.scan_nodes(values, fleet_name, adopt_kwok and not adopted)[0]))
 
 
 async def _annotate(writer: Writer, names: list[str], owned: _Owned, failed: bool) -> None:
