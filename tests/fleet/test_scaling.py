@@ -104,6 +104,7 @@ async def test_what_cannot_be_done_is_refused_and_not_remembered(clock):
     cluster = FakeCluster()
     with pytest.raises(MeganodeError, match="no fleet named 'node' answered in 1 s"):
         await scaled(cluster, clock, "a", 9, timeout_s=1)
+    assert await cluster.get(CONFIG_MAPS, PoolSizes(cluster, "node").key) is None
     async with running_fleet(cluster, 0, clock, inventory=pools(), taint=False):
         with pytest.raises(MeganodeError, match="no pool named b, only a, gpu"):
             await scaled(cluster, clock, "b", 1)

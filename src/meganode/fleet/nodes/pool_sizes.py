@@ -105,6 +105,9 @@ async def scale(
     except (MeganodeError, asyncio.CancelledError):
         # Otherwise a fleet that starts next week would act on it.
         await sizes.edit(lambda data: data.pop(pool + REQUEST, None))
+        if not await sizes.read():  # A misspelt name leaves nothing behind.
+            with suppress(ClusterError):
+                await cluster.delete(CONFIG_MAPS, sizes.key)
         raise
     while pool + ERROR not in (data := await sizes.read()):
         found = size_in(data, pool)
