@@ -10,9 +10,10 @@ from meganode.scheduler.offers import ledger
 from meganode.scheduler.offers.calls import Offer, State, Template
 from meganode.scheduler.offline.objects import LIMIT_RANGES
 from meganode.scheduler.partitions import copies
+from tests.scheduler.dynamic_resources.rig import device_class, gpu_node
 from tests.support.scheduler.offers_rig import OffersRig, taker, template
 from tests.support.scheduler.scheduler_rig import on_asyncio
-from tests.support.scheduler.scheduling import node, obj, pod, pod_group
+from tests.support.scheduler.scheduling import GPU, claim, member, node, obj, pod, pod_group, using, volume
 
 both = pytest.mark.parametrize("shards", [0, 2])
 ONE_CPU = template(cpu=1)
@@ -106,6 +107,55 @@ async def test_pods_that_are_also_a_gang_get_their_room_together(shards):
         await rig.refused("own")
         rig.add(members[3])
         await rig.placed("p0", "p1", "p2", "p3")
+
+
+@both
+@on_asyncio
+async def test_devices_are_counted_held_and_handed_over(shards):
+    rig = OffersRig(minor=36)
+    rig.add(*gpu_node("a", 2), *gpu_node("b", 3), device_class(extendedResourceName=GPU))
+    async with rig.offering(shards):
+        assert [await rig.offered(gpus=gpus) for gpus in (1, 2, 1)] == [5, 2, 5]
+        await rig.call("reserve", "a", template(gpus=1), 5, 60)
+        rig.add(pod("own", gpus=1))
+        await rig.refused("own")
+        assert not rig.objects[kinds.RESOURCE_CLAIMS]
+        rig.add(*(taker(f"p{n}", "a", gpus=1) for n in range(4)))
+        await rig.placed("p0", "p1", "p2", "p3")
+        assert "own" not in rig.bound
+        await rig.call("release", "a")
+        await rig.placed("own")
+        assert len(rig.objects[kinds.RESOURCE_CLAIMS]) == 5
+
+
+@on_asyncio
+async def test_a_volume_limits_an_offer_also_when_the_trial_runs_out_of_time(monkeypatch):
+    rig = rig_with()
+    rig.add(
+        volume("disk", on="n1", mode="ReadWriteMany"), claim("data", mode="ReadWriteMany", volumeName="disk")
+    )
+    async with rig.offering():
+        assert await rig.offered(cpu=1, volumes=using("data")) == 2
+        assert "not found" in (await rig.call("offer", template(volumes=using("missing")), 1)).message
+        monkeypatch.setattr(ledger, "TRIAL_S", -1)
+        assert await rig.offered(cpu=1, volumes=using("data")) == 2
+
+
+@both
+@on_asyncio
+async def test_a_waiting_gang_and_a_reservation_leave_each_other_their_room(shards):
+    rig = rig_with(cpu=1)
+    rig.add(pod("running", cpu=1, nodeName="n0", activeDeadlineSeconds=600))
+    async with rig.offering(shards):
+        await rig.call("reserve", "a", ONE_CPU, 1, 60)
+        rig.add(pod_group("g", 3), *(member("g", n, cpu=1) for n in range(3)))
+        await rig.refused("g-0")
+        await rig.time.advance(2)
+        assert await rig.offered(cpu=1) == 0
+        rig.add(taker("p", "a", cpu=1))
+        await rig.placed("p")
+        rig.delete_pods("running")
+        await rig.placed("g-0", "g-1", "g-2")
 
 
 @on_asyncio

@@ -5,8 +5,8 @@ The partitions make the copies themselves, as placeholders, so no message grows 
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 from meganode.scheduler.engine import OCCUPIED, PLACEHOLDER_MARK, Limits, Values
 from meganode.scheduler.partitions import messages as m
@@ -18,7 +18,8 @@ STEP_PODS_MAX = 8192
 _FOLLOWED_STEP_PODS_MAX = 512
 
 
-class Fit(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Fit:
     count: int
     message: str = ""
     """Why no more."""

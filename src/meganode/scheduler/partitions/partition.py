@@ -287,7 +287,8 @@ class Partition:
         return True
 
     def _take(self, request: m.Take) -> m.Taken:
-        placeholders, takers, nodes, freed, visitors = self._opened(request.name), [], {}, [], []
+        placeholders, takers, visitors = self._opened(request.name), [], []
+        freed, nodes = list[str](), dict[str, str]()
         if placeholders is not None:
             pods = [pod for pod in request.pods if not self._engine.node_of(pod.key)][: len(placeholders)]
             takers = [pod.key for pod in pods]
