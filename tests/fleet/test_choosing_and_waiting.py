@@ -70,6 +70,7 @@ async def test_a_draw_follows_the_seed_and_takes_nodes_that_are_not_yet_failed()
         ({"count": 1, "fraction": 0.5}, "not both"),
         ({"fraction": float("nan")}, "from 0 to 1"),
         ({"pools": ["c"]}, "has no node in the pool c"),
+        ({"zones": ["x", "z"]}, "has no node in z"),
         ({"selector": "a b"}, "unable to parse"),
     ],
 )

@@ -51,10 +51,13 @@ async def set_failed(
     requirements, named = parse_labels(selector), set(names)
     owned = partial(_owned, fleet_name, adopt_kwok, await recorded_selection(cluster, fleet_name))
     is_failed: dict[str, bool] = {}
+    unseen_zones, unseen_racks = set(zones), set(racks)
 
     def consider(name: str, value: bytes) -> None:
         metadata = metadata_of(value)
         labels = metadata.labels
+        unseen_zones.discard(labels.get(ZONE_LABEL, ""))
+        unseen_racks.discard(labels.get(RACK_LABEL, ""))
         is_meant = name in named or labels.get(ZONE_LABEL) in zones or labels.get(RACK_LABEL) in racks
         # The nodes of --nodes have no such label, and are a pool by their names.
         is_in_pool = not pools or labels.get(POOL_LABEL, _NUMBER.sub("", name)) in pools
@@ -74,6 +77,8 @@ async def set_failed(
         where = {"in": [*zones, *racks], "in the pool": pools, "with": [selector] if selector else []}
         said = "".join(f" {words} {', '.join(given)}" for words, given in where.items() if given)
         raise MeganodeError(f"the fleet {fleet_name!r} has no {'such ' * bool(named)}node{said}")
+    if unseen := sorted(unseen_zones | unseen_racks):
+        raise MeganodeError(f"the fleet {fleet_name!r} has no node in {', '.join(unseen)}")
     changing = [name for name, state in is_failed.items() if state != failed]
     if count is None and fraction is None:
         chosen = list(is_failed) if failed or named or zones or racks else changing
