@@ -10,6 +10,7 @@ import typer
 
 from meganode.cli import (
     bench,
+    cells,
     controller,
     fleet,
     gateway,
@@ -37,6 +38,7 @@ app.command()(gateway.gateway)
 app.command()(gateway.haproxy_ca)
 app.command()(restore.restore)
 app.add_typer(fleet.app, name="fleet")
+app.add_typer(cells.app, name="cells")
 app.add_typer(net.app, name="net")
 app.add_typer(bench.app, name="bench")
 app.add_typer(migrate.app, name="migrate")

@@ -9,12 +9,8 @@ from meganode.kube.types.kinds import CUSTOM_RESOURCE_DEFINITIONS, Kind
 
 _BUILT_IN = {
     ResourceRef(kind.name, kind.api_version): kind
-    for kind in (
-        *(each for each in vars(kinds).values() if isinstance(each, Kind) and not each.custom),
-        Kind("apps/v1", "Deployment", "deployments", True),
-        Kind("batch/v1", "CronJob", "cronjobs", True),
-    )
-    if kind.name != "Secret"
+    for kind in vars(kinds).values()
+    if isinstance(kind, Kind) and not kind.custom and kind not in (kinds.SECRETS, kinds.SERVICE_ACCOUNTS)
 }
 _BUILT_IN_GROUPS = {kind.group for kind in _BUILT_IN.values()}
 

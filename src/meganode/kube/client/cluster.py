@@ -243,6 +243,10 @@ class Cluster(ABC):
         forbidden, or an optional kind is not served, and whatever the watcher raises.
         """
 
+    async def labelled_watch(self, kind: Kind, watcher: Watcher, labels: str, *, namespace: str = "") -> None:
+        """As `watch`. The label selector is a hint, as `fields` is."""
+        await self.watch(kind, watcher, namespace=namespace)
+
     @abstractmethod
     def pages(self, kind: Kind, *, namespace: str = "", fields: str = "") -> AsyncIterator[Changes]:
         """Every object at one moment, a page at a time."""
@@ -270,6 +274,14 @@ class Cluster(ABC):
 
     async def server_version(self) -> int | None:
         """kube-apiserver's minor version, or the one that it emulates. None if there is none to be had."""
+        return None
+
+    async def git_version(self) -> str:
+        """kube-apiserver's whole version, such as v1.34.3. Empty if there is none to be had."""
+        return ""
+
+    async def namespaced_kinds(self) -> list[Kind] | None:
+        """Every kind that is deleted with a namespace, to be read as JSON. None if there is no discovery."""
         return None
 
     async def get(self, kind: Kind, key: str) -> Stored | None:

@@ -78,7 +78,13 @@ class ReflectingCluster(Cluster):
         fields: str = "",
         sieve: Sieve | None = None,
     ) -> None:
-        query = Query(kind, namespace, fields, sieve)
+        await self._reflect(Query(kind, namespace, fields, sieve), watcher)
+
+    async def labelled_watch(self, kind: Kind, watcher: Watcher, labels: str, *, namespace: str = "") -> None:
+        await self._reflect(Query(kind, namespace, "", labels=labels), watcher)
+
+    async def _reflect(self, query: Query, watcher: Watcher) -> None:
+        kind = query.kind
         version: int | None = None
         listed_once, backoff = False, Backoff(_BACKOFF_MIN_S, _BACKOFF_MAX_S, jitter=0.5)
         while True:

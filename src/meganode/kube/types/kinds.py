@@ -56,12 +56,15 @@ PERSISTENT_VOLUMES = Kind("v1", "PersistentVolume", "persistentvolumes", False)
 PERSISTENT_VOLUME_CLAIMS = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", True)
 CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps", True)
 SECRETS = Kind("v1", "Secret", "secrets", True)
+SERVICE_ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts", True)
 ENDPOINT_SLICES = Kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices", True)
 LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases", True)
+DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments", True)
 REPLICA_SETS = Kind("apps/v1", "ReplicaSet", "replicasets", True)
 STATEFUL_SETS = Kind("apps/v1", "StatefulSet", "statefulsets", True)
 DAEMON_SETS = Kind("apps/v1", "DaemonSet", "daemonsets", True)
 JOBS = Kind("batch/v1", "Job", "jobs", True)
+CRON_JOBS = Kind("batch/v1", "CronJob", "cronjobs", True)
 POD_DISRUPTION_BUDGETS = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", True)
 NETWORK_POLICIES = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", True)
 PRIORITY_CLASSES = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", False)
@@ -79,6 +82,9 @@ RESOURCE_CLAIM_TEMPLATES = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "
 RESOURCE_SLICES = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices", False, optional=True)
 POD_GROUPS = Kind("scheduling.x-k8s.io/v1alpha1", "PodGroup", "podgroups", True, custom=True)
 VOLCANO_POD_GROUPS = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups", True, custom=True)
+CLUSTER_PROFILES = Kind(
+    "multicluster.x-k8s.io/v1alpha1", "ClusterProfile", "clusterprofiles", True, custom=True
+)
 STAGES = Kind("kwok.x-k8s.io/v1alpha1", "Stage", "stages", False, custom=True)
 CUSTOM_RESOURCE_DEFINITIONS = Kind(
     "apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", False, custom=True

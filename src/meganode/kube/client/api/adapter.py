@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 import msgspec
 
+from meganode.kube.client.api import discovery
 from meganode.kube.client.api.coalescing import read_in_turns
 from meganode.kube.client.api.encoding import JSON, decode_status, encoding_of
 from meganode.kube.client.api.session import Connection, Session, failure_of
@@ -15,6 +16,7 @@ from meganode.kube.client.api.writer import REQUEST_TIMEOUT_S, ApiWriter, collec
 from meganode.kube.client.cluster import Changes, ClusterError, Outcome, Writer
 from meganode.kube.client.reflector import ExpiredError, Query, ReflectingCluster
 from meganode.kube.storage.changes import Page
+from meganode.kube.types.kinds import Kind
 from meganode.kube.types.versions import minor_of
 from meganode.rpc.http2 import Headers, Response
 from meganode.rpc.status import RpcError
@@ -60,11 +62,20 @@ class ApiCluster(ReflectingCluster):
         await self._get("/version", JSON)
 
     async def server_version(self) -> int | None:
-        try:
-            version = msgspec.json.decode(await self._get("/version", JSON), type=_Version)
-        except msgspec.DecodeError:
-            return None
+        version = await self._version()
         return minor_of(f"1.{version.emulation_minor or version.minor}") or minor_of(version.git_version)
+
+    async def git_version(self) -> str:
+        return (await self._version()).git_version
+
+    async def namespaced_kinds(self) -> list[Kind]:
+        return await discovery.namespaced_kinds(lambda path: self._get(path, JSON))
+
+    async def _version(self) -> _Version:
+        try:
+            return msgspec.json.decode(await self._get("/version", JSON), type=_Version)
+        except msgspec.DecodeError:
+            return _Version()
 
     async def _list(self, query: Query) -> AsyncGenerator[Page, None]:
         encoding, continuation = encoding_of(query.kind), ""

@@ -61,9 +61,11 @@ class _Protobuf:
         _consume(received, used)
         return Events(changes, version, failure)
 
-    def delete_options(self, uid: str, grace_s: int | None) -> bytes:
+    def delete_options(self, uid: str, grace_s: int | None, policy: str | None = None) -> bytes:
         preconditions = pb.Preconditions(uid=uid) if uid else None
-        options = pb.DeleteOptions(gracePeriodSeconds=grace_s, preconditions=preconditions)
+        options = pb.DeleteOptions(
+            gracePeriodSeconds=grace_s, preconditions=preconditions, propagationPolicy=policy
+        )
         return wrap("v1", "DeleteOptions", options.SerializeToString())
 
 
@@ -127,8 +129,9 @@ class _Json:
                 changes.values.append(None if event.type == "DELETED" else value)
         return Events(changes, version, None)
 
-    def delete_options(self, uid: str, grace_s: int | None) -> bytes:
-        return msgspec.json.encode({"gracePeriodSeconds": grace_s, "preconditions": {"uid": uid or None}})
+    def delete_options(self, uid: str, grace_s: int | None, policy: str | None = None) -> bytes:
+        options = {"gracePeriodSeconds": grace_s, "preconditions": {"uid": uid or None}}
+        return msgspec.json.encode({**options, "propagationPolicy": policy} if policy else options)
 
 
 def _consume(received: bytearray, count: int) -> None:

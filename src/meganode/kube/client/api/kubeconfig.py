@@ -105,8 +105,16 @@ _Entry = TypeVar("_Entry")
 
 def current_context(paths: list[Path]) -> Context:
     """The first file to define a thing wins, and its paths are relative to that file."""
-    files = {path: _parse(path) for path in paths}
-    where = ", ".join(map(str, paths))
+    return _current_context({path: _parse(path, read_document(path)) for path in paths})
+
+
+def context_in(origin: str, text: str) -> Context:
+    """Of a kubeconfig that is not in a file. Errors name it as `origin`."""
+    return _current_context({Path(origin): _parse(Path(origin), _first_document(origin, text))})
+
+
+def _current_context(files: dict[Path, _Kubeconfig]) -> Context:
+    where = ", ".join(map(str, files))
 
     def find(section: str, name: str, shape: type[_Entry]) -> tuple[_Entry, Path] | None:
         for path, config in files.items():
@@ -139,9 +147,12 @@ def current_context(paths: list[Path]) -> Context:
 
 
 def read_document(path: Path) -> Any:
-    """kubectl reads only a file's first document."""
-    text = documents.read_text(str(path), documents.SETTINGS_BYTES_MAX)
-    return next(iter(documents.parse(str(path), text, is_secret=True)), None) or {}
+    return _first_document(str(path), documents.read_text(str(path), documents.SETTINGS_BYTES_MAX))
+
+
+def _first_document(origin: str, text: str) -> Any:
+    """kubectl reads no other."""
+    return next(iter(documents.parse(origin, text, is_secret=True)), None) or {}
 
 
 def read_file(path: str | Path) -> bytes:
@@ -162,8 +173,8 @@ def _anchor(entry: object, file: Path, *attributes: str) -> None:
             setattr(entry, attribute, os.path.normpath(file.parent / path))
 
 
-def _parse(path: Path) -> _Kubeconfig:
+def _parse(path: Path, document: Any) -> _Kubeconfig:
     try:
-        return documents.convert(read_document(path), _Kubeconfig)
+        return documents.convert(document, _Kubeconfig)
     except msgspec.ValidationError as error:
         raise MeganodeError(f"{path} is not a kubeconfig: {error}") from error

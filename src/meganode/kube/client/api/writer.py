@@ -11,7 +11,7 @@ from meganode.kube.client.api.session import USER_AGENT, Connection, Session, fa
 from meganode.kube.client.cluster import Done, Failure, Outcome, PendingBatch, Writer
 from meganode.kube.codec.envelope import envelope_head
 from meganode.kube.registry.pod import BindingRules
-from meganode.kube.types.kinds import PODS, Kind, split_key
+from meganode.kube.types.kinds import JOBS, PODS, Kind, split_key
 from meganode.rpc.http2 import Response
 from meganode.rpc.status import RpcError
 
@@ -95,7 +95,9 @@ class ApiWriter(Writer):
     def delete(
         self, kind: Kind, keys: Sequence[str], uids: Sequence[str], done: Done, *, grace_s: int | None = None
     ) -> None:
-        bodies = [encoding_of(kind).delete_options(uid, grace_s) for uid in uids]
+        # Unlike other kinds, a Job leaves its pods behind by default.
+        policy = "Background" if kind is JOBS else None
+        bodies = [encoding_of(kind).delete_options(uid, grace_s, policy) for uid in uids]
         self._submit("DELETE", kind, keys, bodies, done)
 
     def _users(self, keys: Sequence[str]) -> Sequence[bytes] | None:

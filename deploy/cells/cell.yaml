@@ -1,0 +1,1 @@
+../../src/meganode/cells/manifests/cell.yaml

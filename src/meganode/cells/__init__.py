@@ -1,0 +1,1 @@
+"""Many clusters as one: a parent takes workloads, and its cells run them."""
