@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from meganode.cells.profiles import Profile, State
 from meganode.kube.client.cluster import ClusterError, Outcome
 from meganode.kube.types import kinds
 from meganode.kube.types import objects_pb2 as pb
@@ -62,3 +63,22 @@ async def test_a_write_over_a_spoiled_link(fault, outcome, lands):
         await rig.advance()
         assert outcomes == ([outcome] if outcome else [])
         assert bool(rig.parent.all(kinds.CONFIG_MAPS)) == lands
+
+
+@on_asyncio
+async def test_a_standby_takes_over_from_a_paused_parent_which_exits_when_it_wakes():
+    async with Rig(a=1, b=1) as rig:
+
+        def states():
+            stored = rig.parent.objects[kinds.CLUSTER_PROFILES].values()
+            return [Profile.decode(one.value).state for one in stored]
+
+        first = rig.serve()
+        await rig.until(lambda: states() == [State.READY, State.READY])
+        second = rig.serve()
+        first.pause()
+        rig.cells["b"].link.freeze()
+        await rig.until(lambda: states() == [State.READY, State.LOST])
+        first.resume()
+        await rig.until(lambda: not first.alive)
+        assert second.alive

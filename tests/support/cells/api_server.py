@@ -21,7 +21,7 @@ from meganode.kube.types import objects_pb2 as pb
 from tests.support.cells import strategies
 
 KINDS = {(k.api_version, k.name): k for k in vars(kinds).values() if isinstance(k, kinds.Kind)}
-DEPLOYMENTS = KINDS.get(("apps/v1", "Deployment")) or kinds.Kind("apps/v1", "Deployment", "deployments", True)
+DEPLOYMENTS = kinds.DEPLOYMENTS
 USER = "user"
 
 
@@ -37,8 +37,6 @@ class Write(NamedTuple):
 
 def kind_of(document):
     api_version, name = document["apiVersion"], document["kind"]
-    if name == "Deployment":
-        return DEPLOYMENTS
     return KINDS.get((api_version, name)) or kinds.Kind(
         api_version, name, f"{name.lower()}s", "namespace" in document["metadata"], not hasattr(pb, name)
     )

@@ -26,7 +26,10 @@ class Connection(Cluster):
         self.sent = [] if sent is None else sent  # (process, server, verb, kind, key) for each request
         self.closed = False
 
-    async def watch(self, kind, watcher, *, namespace="", fields="", labels="", sieve=None):
+    async def watch(self, kind, watcher, *, namespace="", fields="", sieve=None):
+        await self.labelled_watch(kind, watcher, "", namespace=namespace)
+
+    async def labelled_watch(self, kind, watcher, labels, *, namespace=""):
         watch = _Watch(self, kind, self._selection(kind, namespace, labels), watcher)
         self.server.observers.append(watch.observe)
         try:

@@ -12,12 +12,17 @@ An exception in any process or callback fails the test at the next wait.
 import asyncio
 import itertools
 import random
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from meganode.cells import cell as cell_types
+from meganode.cells import names, profiles, service
+from meganode.cells.settings import Settings
 from meganode.kube.controller.election import LeaseLostError
 from meganode.kube.types import kinds
 from meganode.scheduler import service as scheduler_service
 from meganode.scheduler.metrics import Metrics
+from meganode.scheduler.offers.local import LocalOffers
 from tests.support.cells.api_server import ApiServer
 from tests.support.cells.connection import Connection
 from tests.support.cells.deployment_controller import DeploymentController
@@ -27,8 +32,9 @@ from tests.support.cells.stand_ins import GarbageCollector, Kubelets, is_termina
 from tests.support.cells.workloads import namespace
 from tests.support.clock import FakeClock, settle
 from tests.support.scheduler.scheduler_rig import QUICK
-from tests.support.scheduler.scheduling import node
+from tests.support.scheduler.scheduling import node, obj
 
+IDENTITY = "parent-1"
 NODE_CPUS = 4
 _SCHEDULER = replace(QUICK, backoff_initial_s=1, backoff_max_s=10)
 
@@ -40,7 +46,7 @@ class ControlPlane(ApiServer):
         super().__init__(name, rig.clock)
         self.link, self.sent, self._rig = Link(rig.clock), rig.sent, rig
         GarbageCollector(self)
-        self.apply(namespace("default"), namespace("kube-system"))
+        self.apply(namespace("default"), namespace("kube-system"), namespace(names.NAMESPACE))
 
     def connect(self, process):
         return Connection(self, self.link, process, direct=self._rig.direct, sent=self.sent)
@@ -52,6 +58,7 @@ class RigCell(ControlPlane):
         self.prefix = f"fd00:{len(rig.cells) + 1:x}"
         self.kubelets = Kubelets(self, self.prefix)
         DeploymentController(self)
+        self.apply(namespace("default", {names.OFFERED: "true"}))
         self.apply(*(node(f"{name}-{n}", cpu=NODE_CPUS) for n in range(nodes)))
         self.calls = set()  # The tasks that are answering a parent.
         self.offer_observers = []  # Each is called with the name of a call and its answer.
@@ -64,7 +71,8 @@ class RigCell(ControlPlane):
             self.scheduler.kill()
         self.scheduler = process = self._rig.process("scheduler")
         cluster = Connection(self, Link(self.clock), process)
-        process.start(scheduler_service.run(cluster, _SCHEDULER, Metrics(), process))
+        self.offers = LocalOffers()
+        process.start(scheduler_service.run(cluster, _SCHEDULER, Metrics(), process, self.offers))
 
     def connect_offers(self, process):
         return OffersConnection(self, process)
@@ -105,14 +113,41 @@ class Rig:
         if error_type is None:
             self._raise_errors()
 
-    def add_cell(self, name, nodes):
+    def add_cell(self, name, nodes, labels=None):
         self.cells[name] = cell = RigCell(self, name, nodes)
+        self.parent.apply(profiles.new_profile(name, labels), obj("Secret", name, namespace=names.NAMESPACE))
         return cell
+
+    def serve(self, **settings):
+        """Starts `cells serve` with these Settings, and returns its process."""
+        process = self.process("parent")
+
+        @asynccontextmanager
+        async def connect(name, _):
+            cluster = self.cells[name].connect(process)
+            try:
+                yield cell_types.Connection(cluster, self.cells[name].connect_offers(process))
+            finally:
+                await cluster.close()
+
+        settings = Settings(identity=IDENTITY, **settings)
+        return process.start(service.run(self.parent.connect(process), settings, connect, process))
 
     def process(self, program):
         """A new process, for the caller to `start`. Its name is the actor of its writes."""
         self.processes.append(process := Process(f"{program}-{next(self._serials)}", self.clock))
         return process
+
+    def checked(self, observer, *arguments):
+        """Wraps an observer, so that what it raises fails the test and does not reach the writer."""
+
+        def observe(*more):
+            try:
+                observer(*arguments, *more)
+            except Exception as error:
+                self._errors.append(error)
+
+        return observe
 
     def delay_messages(self, seed, delay_max_s=0.5):
         """From now on each message to or from `cells serve` takes a random time, most of them little."""
