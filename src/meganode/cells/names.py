@@ -14,6 +14,15 @@ HASH = PREFIX + "hash"  # of what the parent last wrote
 KEYS = PREFIX + "keys"  # the labels and annotations that it wrote, to tell them from the cell's own
 EARLIER_NEEDS = PREFIX + "earlier-needs"  # the dependents of pods that a rollout has yet to replace
 
+# An annotation on a workload: a label selector for the cells that it may use.
+CELL_SELECTOR = PREFIX + "cell-selector"
+
+# Annotations of Jobs and their pods: see jobs/attempt.py.
+ATTEMPT = PREFIX + "attempt"  # on a Job in the parent: the record of its current attempt
+ATTEMPT_ID = PREFIX + "attempt-id"  # on a Job's copy
+PART_OF = PREFIX + "part-of"  # on a copy that is part of a gang, for a cell that is a parent
+SHARE = PREFIX + "share"  # on a gang's pod: the indexes that its cell runs
+
 # The label, "true", by which a cell's operator lets the parent use a namespace that it did not make.
 OFFERED = PREFIX + "offered"
 

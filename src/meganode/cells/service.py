@@ -12,6 +12,7 @@ from meganode.cells.cell import Connect
 from meganode.cells.connection import open_connection
 from meganode.cells.events import Events
 from meganode.cells.inventory import Inventory
+from meganode.cells.jobs import controller as jobs
 from meganode.cells.metrics import Metrics
 from meganode.cells.parent import Parent
 from meganode.cells.propagation.propagator import Propagator
@@ -29,6 +30,7 @@ from meganode.runtime.health import HealthEndpoints
 # Each runs until it is cancelled.
 CONTROLLERS: list[Callable[[Parent], Coroutine[Any, Any, None]]] = [
     unsupported.run,
+    jobs.run,
 ]
 
 

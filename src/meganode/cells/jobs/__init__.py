@@ -1,0 +1,1 @@
+"""Jobs that are applied to the parent: a gang across cells, and any other Job in one cell."""
