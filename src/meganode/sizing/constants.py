@@ -176,9 +176,9 @@ _SCHEDULERS = {
 _REHEARSAL = {
     "rehearsal_time": _assumed(120, Unit.SECONDS, "how long the nodes have been up"),
     "fleet_heartbeat": _published(10, Unit.SECONDS, "the fleet's, which is fixed"),
-    "fleet_node_size": _measured(1898, Unit.BYTES, "the fleet's"),
-    "fleet_lease_size": _measured(479, Unit.BYTES, "the fleet's"),
-    "fleet_pod_size": _measured(2587, Unit.BYTES, "the fleet's, running"),
+    "fleet_node_size": _measured(1924, Unit.BYTES, "the fleet's"),
+    "fleet_lease_size": _measured(480, Unit.BYTES, "the fleet's"),
+    "fleet_pod_size": _measured(2740, Unit.BYTES, "the fleet's, running"),
     "fleet_pending_size": _measured(1166, Unit.BYTES, "the fleet's, before that"),
     "store_idle_cores": _measured(0.009, Unit.CORES, "bench million: what does not grow with the nodes"),
     "direct_renewal_cpu": _measured(2.36 * _US, Unit.SECONDS, "bench million: 25,000 and 250,000 nodes"),
