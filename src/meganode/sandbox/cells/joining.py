@@ -7,12 +7,14 @@ from typing import Any
 import uvloop
 
 from meganode.cells import manifests, names, profiles
-from meganode.cells.cell import State
+from meganode.fleet.identifiers import POD_NETWORK
+from meganode.fleet.ipam import Subnet
 from meganode.kube.types import objects_pb2 as pb
 from meganode.kube.types.kinds import CLUSTER_PROFILES, NAMESPACES
 from meganode.sandbox.cells import stores
 from meganode.sandbox.components.control_plane import API_SERVER, ControlPlane
 from meganode.sandbox.sandbox import Sandbox
+from meganode.sandbox.settings import CellPlace, Settings
 
 _OFFERED_NAMESPACE = "default"
 _DEFINITION_TIMEOUT_S = 120
@@ -45,8 +47,10 @@ def prepare_cell(cell: Sandbox) -> dict[str, bytes]:
     return {**data, names.KUBECONFIG_KEY: kubeconfig.read_bytes()}
 
 
-def register(parent: ControlPlane, name: str, data: Mapping[str, bytes]) -> None:
+def register(parent: ControlPlane, cell: Settings, data: Mapping[str, bytes]) -> None:
     """A profile that exists keeps the labels and annotations that the user has given it."""
+    assert cell.cell
+    name = cell.cell.name
     secret = {
         "apiVersion": "v1",
         "kind": "Secret",
@@ -54,8 +58,9 @@ def register(parent: ControlPlane, name: str, data: Mapping[str, bytes]) -> None
         "data": {key: base64.b64encode(value).decode() for key, value in data.items()},
     }
     install(parent, [secret])
-    if parent.get(f"{_PROFILES}/{name}") is None:
-        parent.apply(f"{_PROFILES}/{name}", profiles.new_profile(name, {}))
+    profile = profiles.new_profile(name)
+    profile["metadata"]["annotations"] = {names.PREFIX + "pod-cidrs": ",".join(_pod_ranges(cell.cell))}
+    parent.apply(f"{_PROFILES}/{name}", profile)
 
 
 def wait_for_definition(parent: ControlPlane) -> None:
@@ -68,7 +73,12 @@ def why_not_connected(parent: ControlPlane, name: str) -> str | None:
     if (found := parent.get(f"{_PROFILES}/{name}")) is None:
         return "it has no ClusterProfile"
     profile = profiles.Profile.decode(found)
-    return None if profile.state is State.READY else profile.problem or "it has not been probed"
+    return None if profile.state is profiles.State.READY else profile.problem or "it has not been probed"
+
+
+def _pod_ranges(place: CellPlace) -> list[str]:
+    prefix = Subnet(place.number, place.cells).ipv6(POD_NETWORK)
+    return [f"{prefix.rstrip(':')}::/64"]
 
 
 def _path(document: Mapping[str, Any]) -> str:

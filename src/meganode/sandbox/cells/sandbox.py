@@ -99,11 +99,10 @@ class CellsSandbox(Sandbox):
                 self.plane.processes.sleep(_STEP_INTERVAL_S)
 
     def _join(self, cell: Sandbox) -> None:
-        assert cell.settings.cell
         data = joining.prepare_cell(cell)
         while not self._parent_is_ready.is_set():
             cell.plane.processes.sleep(_STEP_INTERVAL_S)
-        joining.register(self.plane, cell.settings.cell.name, data)
+        joining.register(self.plane, cell.settings, data)
 
     def _keep(self) -> None:
         """Runs on a thread of its own, since the caller of `meganode.up` has the main one."""
