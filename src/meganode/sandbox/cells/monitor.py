@@ -37,7 +37,7 @@ class _CellCounts:
             self._sandbox, self._heartbeats_before = sandbox, self.stats.heartbeats
             self._cpu_before_s = dict(self._cpu_s)
         if sandbox and (fleet := sandbox.monitor.fleet) and self.cell.is_live:
-            self.stats = msgspec.structs.replace(fleet, heartbeats=self._heartbeats_before + fleet.heartbeats)
+            self.stats = totals.continued(self.stats, fleet, self._heartbeats_before)
         else:
             self.stats = totals.while_away(self.stats, time.time())
         return self.stats

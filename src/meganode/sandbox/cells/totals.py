@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec import structs
+
 from meganode.fleet.stats import FleetStats, PodStartup, StartupStage, StartupStages
 
 _SUMMED = (
@@ -10,13 +12,19 @@ _SUMMED = (
 )
 _WORST = ("heartbeat_late_s", "lease_age_max_s", "pod_late_s", "behind")
 _POD_MILESTONES = ("pods_all_created_at", "pods_all_bound_at", "pods_all_running_at")
+_MILESTONES = ("nodes_ready_at", "pods_first_created_at", *_POD_MILESTONES)
+
+
+def continued(last: FleetStats, now: FleetStats, heartbeats_before: int) -> FleetStats:
+    """A cell that is started again counts from 0, and passes again the milestones that it had passed."""
+    passed = {name: getattr(last, name) or getattr(now, name) for name in _MILESTONES}
+    return structs.replace(now, heartbeats=heartbeats_before + now.heartbeats, **passed)
 
 
 def while_away(last: FleetStats, now: float) -> FleetStats:
     """What stands of a cell that does not run: its size and its past, but no ready node and no pod."""
     away = FleetStats(time=now, pod_startup=last.pod_startup)
-    past = ("heartbeats", "pods_created", "nodes_ready_at", "pods_first_created_at", *_POD_MILESTONES)
-    for name in ("nodes", "nodes_registered", *past):
+    for name in ("nodes", "nodes_registered", "heartbeats", "pods_created", *_MILESTONES):
         setattr(away, name, getattr(last, name))
     return away
 
