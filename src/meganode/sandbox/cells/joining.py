@@ -59,7 +59,7 @@ def register(parent: ControlPlane, cell: Settings, data: Mapping[str, bytes]) ->
     }
     install(parent, [secret])
     profile = profiles.new_profile(name)
-    profile["metadata"]["annotations"] = {names.PREFIX + "pod-cidrs": ",".join(_pod_ranges(cell.cell))}
+    profile["metadata"]["annotations"] = {names.POD_RANGES: ",".join(_pod_ranges(cell.cell))}
     parent.apply(f"{_PROFILES}/{name}", profile)
 
 

@@ -3,12 +3,15 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Self
 
 import msgspec
 
 from meganode.errors import MeganodeError
+from meganode.kube.files.manifests import Manifest
+from meganode.kube.types.kinds import NODES, STAGES
 from meganode.sandbox import control, memory, workloads
 from meganode.sandbox.cells import division, joining
 from meganode.sandbox.cells.local_cell import LocalCell
@@ -24,8 +27,6 @@ _STEP_INTERVAL_S = 0.1
 _CONNECT_TIMEOUT_S = 120
 # `cells serve` is started again when it ends, as its Deployment would be, unless it keeps ending.
 _RELAUNCHES_MAX, _RELAUNCHES_PERIOD_S = 10, 60
-# What only a cluster with nodes can use.
-_KINDS_OF_CELLS = ("Node", "Stage", "Pod", "ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet")
 
 
 class CellsSandbox(Sandbox):
@@ -36,15 +37,7 @@ class CellsSandbox(Sandbox):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        for manifest in self._manifests:
-            if manifest.kind in _KINDS_OF_CELLS and manifest.api_version in (
-                "v1",
-                "apps/v1",
-                "kwok.x-k8s.io/v1alpha1",
-            ):
-                raise manifest.error(
-                    f"with --cells, -f applies to the parent, which passes no {manifest.kind} on to its cells"
-                )
+        _refuse_what_no_cell_gets(self._manifests)
         check_flags(settings.cells_flags)
         self.cells: dict[str, LocalCell] = {}
         self._parent_is_ready, self._ending = threading.Event(), threading.Event()
@@ -190,3 +183,17 @@ class CellsSandbox(Sandbox):
         """Those of the cells that run and have an API."""
         cells = (cell.sandbox for cell in self.cells.values() if cell.state is State.RUNNING and cell.is_live)
         return [each.plane for each in cells if each and each.settings.has_api_server]
+
+
+def _refuse_what_no_cell_gets(manifests: Sequence[Manifest]) -> None:
+    """The parent would refuse most of these too, but only once everything has started."""
+    if not manifests:
+        return
+    from meganode.cells.unsupported import REFUSED
+
+    refused = {(kind.api_version, kind.name) for kind in (*REFUSED, NODES, STAGES)}
+    for manifest in manifests:
+        if (manifest.api_version, manifest.kind) in refused:
+            raise manifest.error(
+                f"with --cells, -f applies to the parent, which passes no {manifest.kind} on to its cells"
+            )
