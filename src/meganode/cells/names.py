@@ -23,6 +23,16 @@ ATTEMPT_ID = PREFIX + "attempt-id"  # on a Job's copy
 PART_OF = PREFIX + "part-of"  # on a copy that is part of a gang, for a cell that is a parent
 SHARE = PREFIX + "share"  # on a gang's pod: the indexes that its cell runs
 
+# Annotations by which a user steers a Deployment, besides CELL_SELECTOR.
+WEIGHTS = PREFIX + "weights"
+MAX_SHARE = PREFIX + "max-share"
+REBALANCE = PREFIX + "rebalance"
+BAKE_TIME = PREFIX + "bake-time"
+# The annotation that shows a Deployment's shares, as CELL=N,...
+SHARES = PREFIX + "shares"
+# The hash of a Deployment's template: an annotation on a copy, and a label on a ReplicaSet in the parent.
+TEMPLATE = PREFIX + "template"
+
 # The label, "true", by which a cell's operator lets the parent use a namespace that it did not make.
 OFFERED = PREFIX + "offered"
 

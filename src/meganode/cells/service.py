@@ -10,6 +10,7 @@ from typing import Any
 from meganode.cells import preflight, unsupported
 from meganode.cells.cell import Connect
 from meganode.cells.connection import open_connection
+from meganode.cells.deployments import controller as deployments
 from meganode.cells.events import Events
 from meganode.cells.inventory import Inventory
 from meganode.cells.jobs import controller as jobs
@@ -29,6 +30,7 @@ from meganode.runtime.health import HealthEndpoints
 
 # Each runs until it is cancelled.
 CONTROLLERS: list[Callable[[Parent], Coroutine[Any, Any, None]]] = [
+    deployments.run,
     unsupported.run,
     jobs.run,
 ]

@@ -15,6 +15,8 @@ class Settings:
     probe_timeout_s: float = 5
     # How long a cell may be silent before it is lost, and its share moves.
     grace_period_s: float = 60
+    # How long a Deployment's new template must stay healthy in one cell before it goes to the next.
+    bake_time_s: float = 30
     allow_kubeconfig_exec: bool = False
     allow_kubeconfig_files: bool = False
     allow_direct_cells: bool = False

@@ -26,6 +26,9 @@ def serve(
     cell_grace_period: Annotated[
         str, _duration("How long a cell may be silent before its share moves.")
     ] = "1m",
+    bake_time: Annotated[
+        str, _duration("How long a changed template must stay healthy in one cell before it goes on.")
+    ] = "30s",
     allow_kubeconfig_exec: Annotated[
         bool, _switch("--allow-kubeconfig-exec", "Run the exec plugins that cells' kubeconfigs name.")
     ] = False,
@@ -73,6 +76,7 @@ def serve(
         election=election,
         monitor_period_s=seconds("--cell-monitor-period", cell_monitor_period),
         grace_period_s=seconds("--cell-grace-period", cell_grace_period),
+        bake_time_s=0 if bake_time in ("0", "0s") else seconds("--bake-time", bake_time),
         allow_kubeconfig_exec=allow_kubeconfig_exec,
         allow_kubeconfig_files=allow_kubeconfig_files,
         allow_direct_cells=allow_direct_cells,
