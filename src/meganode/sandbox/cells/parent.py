@@ -62,4 +62,4 @@ def check_flags(flags: Sequence[str]) -> None:
     result = subprocess.run([*_SERVE, *flags, "--help"], capture_output=True, text=True)
     if result.returncode != 0:
         cause = result.stderr.strip().rpartition("\n")[2]
-        raise MeganodeError(f"--cells-arg: {cause.removeprefix('Error: ').removeprefix('error: ')}")
+        raise MeganodeError(f"--cells-arg: {cause.removeprefix('meganode: ')}")
