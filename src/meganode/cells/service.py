@@ -15,6 +15,7 @@ from meganode.cells.events import Events
 from meganode.cells.inventory import Inventory
 from meganode.cells.jobs import controller as jobs
 from meganode.cells.metrics import Metrics
+from meganode.cells.offers.tree import TreeOffers
 from meganode.cells.parent import Parent
 from meganode.cells.propagation.propagator import Propagator
 from meganode.cells.propagation.sources import Sources
@@ -27,6 +28,7 @@ from meganode.rpc.server import Server
 from meganode.runtime.clock import REAL_CLOCK, Clock
 from meganode.runtime.faults import halt_on_fault
 from meganode.runtime.health import HealthEndpoints
+from meganode.scheduler.offers.server import Listener, serving
 
 # Each runs until it is cancelled.
 CONTROLLERS: list[Callable[[Parent], Coroutine[Any, Any, None]]] = [
@@ -42,6 +44,7 @@ class Service:
         # Set once it leads, and has read the parent.
         self.parent: Parent | None = None
         self.is_standby = False
+        self.offers = TreeOffers(lambda: self.parent)
         self._settings, self._clock = settings, clock
 
     async def run(self, cluster: Cluster, connect: Connect, *, checks_controllers: bool = False) -> None:
@@ -96,7 +99,9 @@ async def run(cluster: Cluster, settings: Settings, connect: Connect, clock: Clo
     await Service(settings, clock).run(cluster, connect)
 
 
-async def serve(settings: Settings, kubeconfig: Path | None, metrics_url: str | None) -> None:
+async def serve(
+    settings: Settings, kubeconfig: Path | None, metrics_url: str | None, offers: Listener | None = None
+) -> None:
     service = Service(settings)
 
     def readiness() -> dict[str, str]:
@@ -108,6 +113,8 @@ async def serve(settings: Settings, kubeconfig: Path | None, metrics_url: str | 
             server = Server({}, pages=HealthEndpoints(service.metrics.registry, readiness).get)
             stack.push_async_callback(server.close)
             await server.listen(metrics_url)
+        if offers:
+            await stack.enter_async_context(serving(service.offers, offers))
         cluster = await stack.enter_async_context(open_cluster(kubeconfig=kubeconfig))
         await preflight.check_installed(cluster)
         async with asyncio.TaskGroup() as tasks:

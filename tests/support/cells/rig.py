@@ -90,8 +90,8 @@ class RigCell(ControlPlane):
 
 
 class Rig:
-    def __init__(self, *, direct=False, **nodes_by_cell):
-        self.clock, self.direct = FakeClock(), direct
+    def __init__(self, name="parent", *, direct=False, **nodes_by_cell):
+        self.clock, self.direct, self._name = FakeClock(), direct, name
         self.sent = []  # (process, server, verb, kind, key) for each request that `cells serve` has sent
         self.cells, self.processes = {}, []
         self._nodes_by_cell, self._errors, self._serials = nodes_by_cell, [], itertools.count(1)
@@ -100,7 +100,7 @@ class Rig:
         asyncio.get_running_loop().set_exception_handler(
             lambda _, context: self._errors.append(context.get("exception") or AssertionError(context))
         )
-        self.parent = ControlPlane(self, "parent")
+        self.parent = ControlPlane(self, self._name)
         for name, nodes in self._nodes_by_cell.items():
             self.add_cell(name, nodes)
         await self.advance()
@@ -130,8 +130,9 @@ class Rig:
             finally:
                 await cluster.close()
 
-        settings = Settings(identity=IDENTITY, **settings)
-        return process.start(service.run(self.parent.connect(process), settings, connect, process))
+        served = service.Service(Settings(**{"identity": IDENTITY, **settings}), process)
+        self.offers = served.offers  # What the newest process answers to a parent above it.
+        return process.start(served.run(self.parent.connect(process), connect))
 
     def process(self, program):
         """A new process, for the caller to `start`. Its name is the actor of its writes."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from meganode.cli import values
+from meganode.cli import options, values
 from meganode.cli.options import Kubeconfig, MetricsAddress
 from meganode.cli.service import run_service
 from meganode.errors import MeganodeError
@@ -50,11 +50,16 @@ def serve(
     ] = "10s",
     leader_elect_retry_period: Annotated[str, _duration("The pause between attempts.")] = "2s",
     metrics_address: MetricsAddress = None,
+    offers_address: options.OffersAddress = None,
+    offers_cert_file: options.OffersCertFile = None,
+    offers_key_file: options.OffersKeyFile = None,
+    offers_ca_file: options.OffersCaFile = None,
 ) -> None:
     """Run a parent's Deployments and Jobs in its cells."""
     from meganode.cells import names, service
     from meganode.cells.settings import Settings
     from meganode.kube.controller.election import Election
+    from meganode.scheduler.offers.server import read_listener
 
     def seconds(flag: str, text: str) -> float:
         return values.of(flag, values.duration_s, text)
@@ -82,4 +87,6 @@ def serve(
         allow_direct_cells=allow_direct_cells,
     )
     metrics_url = None if metrics_address is None else values.http_url("--metrics-address", metrics_address)
-    run_service(lambda: service.serve(settings, kubeconfig, metrics_url))
+    offers_url = None if offers_address is None else values.http_url("--offers-address", offers_address)
+    offers = read_listener(offers_url, offers_cert_file, offers_key_file, offers_ca_file)
+    run_service(lambda: service.serve(settings, kubeconfig, metrics_url, offers))

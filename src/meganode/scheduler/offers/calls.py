@@ -46,8 +46,6 @@ class Offer(msgspec.Struct, frozen=True):
     """How many fit now without evicting any pod, up to the limit that was asked."""
     message: str = ""
     """Why no more do. It is empty if the limit was reached."""
-    is_parent: bool = False
-    """Whether the cell has cells of its own, and so takes Jobs and not pods."""
 
 
 class State(StrEnum):
