@@ -191,11 +191,11 @@ def test_there_is_no_route_out(cluster):
         }
 
     prefixes = {cluster.kubectl.get("node", node)["spec"]["podCIDR"] for node in cluster.nodes}
-    own = (layout.NODE_NETWORK, layout.NAT64_PREFIX, layout.NAT64_POOL, layout.TEST_NETWORK, "fe80::/64")
+    own = (layout.Addresses().nodes, layout.NAT64_PREFIX, layout.NAT64_POOL, layout.TEST_NETWORK, "fe80::/64")
     assert routes(cluster.router_network).keys() == {*prefixes, *map(str, own)}
     assert routes(cluster.test_host_network).keys() == {str(layout.NAT64_POOL), str(layout.TEST_NETWORK)}
     for network in map(cluster.node_network, cluster.nodes):
-        assert {*routes(network).values()} == {None, str(layout.ROUTER)}
+        assert {*routes(network).values()} == {None, str(layout.Addresses().router)}
         assert ip(network, "-4", "route") == []
 
 

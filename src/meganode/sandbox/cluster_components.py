@@ -27,7 +27,8 @@ from meganode.sandbox.components.control_plane import (
 from meganode.sandbox.components.gateway import GATEWAY, FrontProxies, Gateway
 from meganode.sandbox.components.offers import OffersServers
 from meganode.sandbox.components.relay import Relay
-from meganode.sandbox.kubelets.kubelets import CLUSTER_HOSTS, Kubelets
+from meganode.sandbox.kubelets.kubelets import Kubelets
+from meganode.sandbox.kubelets.layout import Addresses
 from meganode.sandbox.kubelets.node_config import KUBE_PROXY, KUBELET
 from meganode.sandbox.settings import Settings, shard_name
 from meganode.sandbox.supervisor import addresses
@@ -93,8 +94,9 @@ class Components:
         if settings.has_front_door or settings.kubelets:
             self._gateway = Gateway(plane, is_front_door=settings.has_front_door)
         self.offers = OffersServers(plane, settings.scheduler_shards or 1) if settings.cell else None
+        real_addresses = Addresses(settings.cell.number if settings.cell else 0)
         self.kubelets = (
-            Kubelets(plane, settings.kubelets, settings.kubelet_images, settings.kube_flags)
+            Kubelets(plane, real_addresses, settings.kubelets, settings.kubelet_images, settings.kube_flags)
             if settings.kubelets
             else None
         )
@@ -117,7 +119,7 @@ class Components:
             yield self._api_proxy()
         if self._gateway:
             gateway = self._gateway.component(
-                *self._gateway_flags, hosts=CLUSTER_HOSTS if self.kubelets else ()
+                *self._gateway_flags, hosts=self.kubelets.cluster_hosts if self.kubelets else ()
             )
             yield replace(gateway, environment=settings.environment)
         if settings.has_front_door:

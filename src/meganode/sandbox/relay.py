@@ -54,7 +54,7 @@ class Destination(NamedTuple):
         """Whether it is a real node, or a pod on one."""
         with suppress(ValueError):
             address = IPv6Address(self.host)
-            return address in layout.NODE_NETWORK or address in layout.POD_NETWORK
+            return address in layout.ALL_NODES or address in layout.ALL_PODS
         return False
 
 

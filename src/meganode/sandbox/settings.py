@@ -125,8 +125,6 @@ class Settings:
             raise MeganodeError("--store cannot go with --cells: the parent and each cell need their own")
         if self.cells and self.multiply > 1:
             raise MeganodeError("--multiply cannot go with --cells, which loads no dump")
-        if self.cells and self.kubelets:
-            raise MeganodeError("--kubelets cannot go with --cells: no network joins real nodes across cells")
 
     def _check_kube_flags(self) -> None:
         for program in self.kube_flags:

@@ -92,10 +92,12 @@ def usage(sandbox: Sandbox) -> str:
         first = next((pool["name"] for pool in pools if pool["count"]), "node")
         lines.append(f"  kubectl get node {first}-0000000")
     if sandbox.settings.kubelets:
+        # A parent has no nodes, and runs no bare pod.
+        kubectl = f"kubectl --kubeconfig {cell}/kubeconfig" if sandbox.settings.cells else "kubectl"
         on_real_node = json.dumps({"spec": {"nodeSelector": {layout.LABEL: "true"}}})
         lines += [
-            f"  kubectl get nodes -l {layout.LABEL} -o wide",
-            f"  kubectl run shell -it --rm --image {layout.IMAGE} --overrides '{on_real_node}' -- sh",
+            f"  {kubectl} get nodes -l {layout.LABEL} -o wide",
+            f"  {kubectl} run shell -it --rm --image {layout.IMAGE} --overrides '{on_real_node}' -- sh",
         ]
     return "\n".join([*lines, ""])
 

@@ -49,6 +49,9 @@ def cell_settings(whole: Settings, directory: Path | None) -> list[Settings]:
     flags = dict(whole.kube_flags)
     if not whole.nodes_have_api_server:
         flags.pop(kube_flags.API_SERVER, None)
+    kubelets = in_turn(whole.kubelets, whole.cells)
+    of_real_nodes = (kube_flags.KUBELET, kube_flags.KUBE_PROXY)
+    other_flags = {program: each for program, each in flags.items() if program not in of_real_nodes}
     cells = [
         replace(
             whole,
@@ -60,11 +63,14 @@ def cell_settings(whole: Settings, directory: Path | None) -> list[Settings]:
             pools={"pools": pools[at]} if pools else None,
             pods=pods[at],
             api_server=whole.nodes_have_api_server,
-            kube_flags=flags,
+            kube_flags=flags if kubelets[at] else other_flags,
+            kubelets=kubelets[at],
+            kubelet_images=whole.kubelet_images if kubelets[at] else (),
             manifests=(),
             thresholds=(),
             nodes_stored=0,
             pods_stored=0,
+            kubelets_stored=0,
         )
         for at, place in enumerate(places)
     ]

@@ -13,6 +13,7 @@ from meganode.kube.types import objects_pb2 as pb
 from meganode.kube.types.kinds import CLUSTER_PROFILES, NAMESPACES
 from meganode.sandbox.cells import stores
 from meganode.sandbox.components.control_plane import API_SERVER, ControlPlane
+from meganode.sandbox.kubelets.layout import Addresses
 from meganode.sandbox.sandbox import Sandbox
 from meganode.sandbox.settings import CellPlace, Settings
 
@@ -77,8 +78,9 @@ def why_not_connected(parent: ControlPlane, name: str) -> str | None:
 
 
 def _pod_ranges(place: CellPlace) -> list[str]:
+    """That of simulated pods, and that of real ones."""
     prefix = Subnet(place.number, place.cells).ipv6(POD_NETWORK)
-    return [f"{prefix.rstrip(':')}::/64"]
+    return [f"{prefix.rstrip(':')}::/64", str(Addresses(place.number).pods)]
 
 
 def _path(document: Mapping[str, Any]) -> str:

@@ -19,6 +19,8 @@ from meganode.sandbox.cells.monitor import CellsMonitor
 from meganode.sandbox.cells.parent import CELLS, ParentComponents, check_flags
 from meganode.sandbox.cells.requests import State
 from meganode.sandbox.components.control_plane import ControlPlane
+from meganode.sandbox.kubelets.backbone import Backbone
+from meganode.sandbox.kubelets.namespaces import NetworkNamespace
 from meganode.sandbox.report.report import CellReport
 from meganode.sandbox.sandbox import Sandbox
 from meganode.sandbox.settings import Settings, resumed
@@ -34,6 +36,7 @@ class CellsSandbox(Sandbox):
 
     components: ParentComponents
     monitor: CellsMonitor
+    _backbone: Backbone
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -68,6 +71,9 @@ class CellsSandbox(Sandbox):
             processes.sleep(_STEP_INTERVAL_S)
         starts = (cell.sandbox.fleet_started_at for cell in self.cells.values() if cell.sandbox)
         self._milestones.fleet_started_at = min(filter(None, starts))
+        self._recorder.note_surplus_kubelets_deleted()
+        if settings.kubelets:
+            self._milestones.kubelets_ready_at = time.time()
         processes.run(
             self.components.cells(settings.cells_flags, has_direct_cells=not settings.nodes_have_api_server)
         )
@@ -92,6 +98,8 @@ class CellsSandbox(Sandbox):
                 self.plane.processes.sleep(_STEP_INTERVAL_S)
 
     def _join(self, cell: Sandbox) -> None:
+        if kubelets := cell.components.kubelets:
+            cell.plane.hold(self._backbone.link(kubelets.network))
         data = joining.prepare_cell(cell)
         while not self._parent_is_ready.is_set():
             cell.plane.processes.sleep(_STEP_INTERVAL_S)
@@ -151,6 +159,8 @@ class CellsSandbox(Sandbox):
         )
 
     def _make_components(self) -> ParentComponents:
+        if self.settings.kubelets:
+            self._backbone = Backbone(self.plane.hold(NetworkNamespace()))
         for settings in division.cell_settings(self.settings, self.directory):
             cell = LocalCell(settings, self.directory, self._join, self._notify)
             self.cells[cell.name] = cell

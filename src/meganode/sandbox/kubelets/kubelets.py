@@ -25,25 +25,19 @@ DIRECTORY = "kubelets"
 _READY_TIMEOUT_S = 180
 _POLL_INTERVAL_S = 0.2
 _STOP_GRACE_S = 30
-# How real nodes and their pods name the cluster.
-CLUSTER_HOSTS = (
-    str(layout.ROUTER),
-    str(KUBERNETES_SERVICE),
-    "kubernetes",
-    "kubernetes.default",
-    "kubernetes.default.svc",
-)
+_SERVICE_HOSTS = (str(KUBERNETES_SERVICE), "kubernetes", "kubernetes.default", "kubernetes.default.svc")
 
 
 class Kubelets:
     def __init__(
         self,
         plane: ControlPlane,
+        addresses: layout.Addresses,
         count: int,
         images: Sequence[Path],
         users_flags: Mapping[str, Sequence[str]],
     ) -> None:
-        self._plane, self._users_flags = plane, users_flags
+        self._plane, self._addresses, self._users_flags = plane, addresses, users_flags
         self._images = [path.absolute() for path in images]
         self._directory = private_directory(plane.directory / DIRECTORY)
         self._started_at: float | None = None
@@ -52,28 +46,30 @@ class Kubelets:
         # A node that is killed leaves its cgroups behind, so look for those both before and after.
         cgroups.remove_abandoned()
         plane.hold(ExitStack()).callback(node.wait_briefly, cgroups.remove_abandoned)
-        self._network = Network(plane, self._directory)
+        self.network = Network(plane, self._directory, addresses)
+        # How real nodes and their pods name the cluster.
+        self.cluster_hosts = (str(addresses.router), *_SERVICE_HOSTS)
 
     def api_server_flags(self) -> list[str]:
         return [
             # The router has no kube-proxy, so a webhook is called at a pod's address.
             "--enable-aggregator-routing",
             # The `kubernetes` Service leads to HAProxy, which has the same port at this address.
-            f"--advertise-address={layout.ROUTER}",
+            f"--advertise-address={self._addresses.router}",
             "--endpoint-reconciler-type=lease",
         ]
 
     @property
     def router_fd(self) -> int:
         """The namespace from which nodes and pods can be reached."""
-        return self._network.router.descriptor
+        return self.network.router.descriptor
 
     def _net_controller(self, cluster_flag: str) -> Component:
         plane = self._plane
         serving = plane.authority.issue(NET_CONTROLLER)
         flags = [
             cluster_flag,
-            f"--cluster-cidr={layout.POD_NETWORK}",
+            f"--cluster-cidr={self._addresses.pods}",
             f"--listen={plane.socket_url(NET_CONTROLLER).replace('unix:', 'unixs:', 1)}",
             f"--tls-cert-file={serving.certificate}",
             f"--tls-private-key-file={serving.key}",
@@ -85,16 +81,17 @@ class Kubelets:
         )
 
     def components(self, cluster_flag: str, gateway: Gateway) -> Iterator[Component]:
-        plane, network = self._plane, self._network
+        plane, network = self._plane, self.network
         yield self._net_controller(cluster_flag)
         yield network.nat64()
         yield network.test_host()
         yield self._haproxy(gateway)
         built = write_private(self._directory / "busybox.tar", image.build_archive(system_program("busybox")))
-        server = f"https://[{layout.ROUTER}]:{plane.port}"
+        server = f"https://[{self._addresses.router}]:{plane.port}"
+        images = [built, *self._images]
         for number, name in enumerate(self.names):
             config = write_config(
-                plane, self._directory, number, server, [built, *self._images], self._users_flags
+                plane, self._directory, self._addresses, number, server, images, self._users_flags
             )
             yield Component(
                 name,
@@ -120,7 +117,7 @@ class Kubelets:
                     raise MeganodeError(f"{name} was not ready after {_READY_TIMEOUT_S} s: {why}. See {logs}")
                 plane.processes.sleep(_POLL_INTERVAL_S)
             assert found is not None
-            self._network.route(IPv6Network(found["spec"]["podCIDR"]), number)
+            self.network.route(IPv6Network(found["spec"]["podCIDR"]), number)
         # From now on nodes keep their last rules without it, which a user may want to see.
         plane.processes.children[NET_CONTROLLER].is_optional = True
 
@@ -137,9 +134,9 @@ class Kubelets:
         return haproxy.component(
             plane,
             system_program("haproxy"),
-            plane.hold(self._network.listen(plane.port)),
+            plane.hold(self.network.listen(plane.port)),
             gateway_urls=[gateway.url],
-            serving=plane.authority.issue(haproxy.HAPROXY, hosts=CLUSTER_HOSTS),
+            serving=plane.authority.issue(haproxy.HAPROXY, hosts=self.cluster_hosts),
             front_proxy=gateway.issue_to_haproxy(),
             # Behind a front door, kube-apiserver is no fallback: its certificate lacks those names.
             api_server_urls=[plane.url],

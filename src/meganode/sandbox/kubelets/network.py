@@ -20,22 +20,26 @@ TEST_PAGE = "Hello from the IPv4-only host\n"
 _NO_DUPLICATE_DETECTION = {"ipv6/conf/all/accept_dad": 0, "ipv6/conf/default/accept_dad": 0}
 
 
+def make_router(namespace: NetworkNamespace) -> None:
+    namespace.set({**_NO_DUPLICATE_DETECTION, "ipv6/conf/all/forwarding": 1, "ipv4/ip_forward": 1})
+    namespace.ip("link set lo up")
+
+
 class Network:
-    def __init__(self, plane: ControlPlane, directory: Path) -> None:
-        self._plane, self._directory = plane, directory
+    def __init__(self, plane: ControlPlane, directory: Path, addresses: layout.Addresses) -> None:
+        self._plane, self._directory, self.addresses = plane, directory, addresses
         self.router = plane.hold(NetworkNamespace())
-        self.router.set({**_NO_DUPLICATE_DETECTION, "ipv6/conf/all/forwarding": 1, "ipv4/ip_forward": 1})
+        make_router(self.router)
         self.router.ip(
-            "link set lo up",
             # A bridge with no address of its own changes it as ports join.
             "link add nodes address 02:00:00:00:00:01 up type bridge mcast_snooping 0",
-            f"address add {layout.ROUTER}/{layout.NODE_NETWORK.prefixlen} dev nodes",
+            f"address add {addresses.router}/{addresses.nodes.prefixlen} dev nodes",
         )
 
     def listen(self, port: int) -> socket.socket:
         """At the router's address, for a server that runs outside."""
         return self.router.call(
-            lambda: socket.create_server((str(layout.ROUTER), port), family=socket.AF_INET6)
+            lambda: socket.create_server((str(self.addresses.router), port), family=socket.AF_INET6)
         )
 
     def add_node(self, number: int) -> NetworkNamespace:
@@ -47,13 +51,13 @@ class Network:
         node.ip(
             "link set lo up",
             "link set eth0 up",
-            f"address add {layout.node_address(number)}/{layout.NODE_NETWORK.prefixlen} dev eth0",
-            f"route add default via {layout.ROUTER}",
+            f"address add {self.addresses.node(number)}/{self.addresses.nodes.prefixlen} dev eth0",
+            f"route add default via {self.addresses.router}",
         )
         return node
 
     def route(self, prefix: IPv6Network, number: int) -> None:
-        self.router.ip(f"route replace {prefix} via {layout.node_address(number)}")
+        self.router.ip(f"route replace {prefix} via {self.addresses.node(number)}")
 
     def nat64(self) -> Component:
         self.router.ip(

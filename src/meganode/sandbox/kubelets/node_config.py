@@ -27,13 +27,14 @@ _SOCKETS = "/run/cluster-sockets"
 def write_config(
     plane: ControlPlane,
     parent: Path,
+    addresses: layout.Addresses,
     number: int,
     server: str,
     images: Sequence[Path],
     users_flags: Mapping[str, Sequence[str]],
 ) -> Path:
     """Writes the node's files in a directory of its own, and returns the one that `node.py` takes."""
-    name, address = layout.node_name(number), str(layout.node_address(number))
+    name, address = layout.node_name(number), str(addresses.node(number))
     directory, authority = private_directory(parent / name), plane.authority
     own = authority.issue(f"system:node:{name}", groups=["system:nodes"], hosts=[name, address])
     proxy = authority.issue("system:kube-proxy", hosts=[KUBE_PROXY])
@@ -57,7 +58,7 @@ def write_config(
             f"--ca-file={authority.certificate}",
             f"--cert-file={own.certificate}",
             f"--key-file={own.key}",
-            f"--nat64-gateway={layout.ROUTER}",
+            f"--nat64-gateway={addresses.router}",
             f"--nat64-prefix={layout.NAT64_PREFIX}",
             f"--cni-conf-dir={_CNI_CONFIGURATION}",
         ],
@@ -66,7 +67,7 @@ def write_config(
             f"--kubeconfig={kubeconfig(KUBE_PROXY, proxy)}",
             "--proxy-mode=nftables",
             f"--bind-address={address}",
-            f"--cluster-cidr={layout.POD_NETWORK}",
+            f"--cluster-cidr={addresses.pods}",
             # The size of the connection table is the whole machine's.
             "--conntrack-max-per-core=0",
             "--oom-score-adj=0",
