@@ -212,3 +212,18 @@ async def test_any_other_job_goes_whole_to_one_cell_and_its_status_comes_back():
         await rig.until(lambda: condition(rig, "Complete") and not rig.cells["b"].all(kinds.JOBS))
         assert (job(rig).status.succeeded, job(rig).status.failed, attempt_of(job(rig)).number) == (20, 3, 2)
         assert rig.cells["a"].all(kinds.JOBS) and not all_pods(rig)
+
+
+@on_asyncio
+async def test_a_manifest_that_was_saved_earlier_does_not_take_the_record_back():
+    async with Rig(a=1) as rig:
+        rig.serve()
+        rig.parent.apply(gang("train", 2))
+        await rig.until(lambda: attempt_of(job(rig)))
+        saved = job(rig).metadata.annotations[names.ATTEMPT]
+        await until_ready(rig, 2)
+        running = attempt_of(job(rig))
+        for text in (saved, "{}"):
+            rig.parent.apply(gang("train", 2, annotations={names.ATTEMPT: text}))
+            await rig.advance(5)
+            assert (attempt_of(job(rig)), len(rig.running())) == (running, 2)

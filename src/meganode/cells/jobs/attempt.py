@@ -28,6 +28,10 @@ class State(StrEnum):
     FAILED = "Failed"
 
 
+# In which the states of one attempt follow each other.
+_ORDER = (State.STARTING, State.RUNNING, State.STOPPING, State.WAITING, State.SUCCEEDED, State.FAILED)
+
+
 class Cost(StrEnum):
     """What the end of an attempt costs its Job."""
 
@@ -96,6 +100,12 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def has_finished(self) -> bool:
         return self.state in (State.SUCCEEDED, State.FAILED)
+
+    def precedes(self, other: "Attempt") -> bool:
+        mine, theirs = (
+            (one.is_final, one.number, _ORDER.index(one.state), one.address) for one in (self, other)
+        )
+        return mine < theirs
 
 
 class Gang(msgspec.Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Gives room to the Jobs that wait, one at a time and in order, so that no two hold half of it each."""
 
+import asyncio
 import contextlib
 import math
 import secrets
@@ -25,6 +26,8 @@ _INTERVAL_S = 2
 _PAUSE_S = 0.1
 # A Job that is to be restarted keeps its place in the queue, unless its pause lasts longer than this.
 _PLACE_KEPT_S = 10
+# Each claim costs a look at every Job that runs. A Job further back gets its own as it moves up.
+_CLAIMS_MAX = 32
 # The labels that differ between Jobs whose pods are otherwise alike.
 _OWN_LABELS = ("job-name", "controller-uid")
 
@@ -33,10 +36,18 @@ _OWN_LABELS = ("job-name", "controller-uid")
 class _Pass:
     """What one pass over the queue has learnt so far."""
 
-    tenants: list[order.Tenant]
     clash: placement.Clash
+    tenants: list[order.Tenant] = field(default_factory=list)
+    load: Counter[str] = field(default_factory=Counter)
+    """The tenants' pods in each cell."""
     claims: list[order.Claim] = field(default_factory=list)
     offers: dict[object, dict[str, Offer]] = field(default_factory=dict)
+
+    def add(self, tenant: order.Tenant) -> None:
+        self.tenants.append(tenant)
+        self.load.update({share.cell: share.count for share in tenant.shares})
+        for claim in self.claims:
+            claim.spare -= claim.cost(tenant.requests, tenant.shares)
 
 
 class Queue:
@@ -60,12 +71,13 @@ class Queue:
                     await changed.wait()
 
     async def _pass(self, waiting: list[Runner]) -> None:
-        tenants = [
-            self._tenant(one) for one in self._runners.values() if one.attempt.shares and not one.has_finished
-        ]
-        state = _Pass(tenants, eligibility.clash_of(self._parent))
+        state = _Pass(eligibility.clash_of(self._parent))
+        for runner in self._runners.values():
+            if runner.attempt.shares and not runner.has_finished:
+                state.add(self._tenant(runner))
         # The room of a part is reserved already, so it waits for nobody.
         for runner in sorted(waiting, key=lambda one: not part_of(one.job)):
+            await asyncio.sleep(0)  # A long queue must not hold up the rest of the process.
             if not _is_waiting(runner):
                 continue
             if part := part_of(runner.job):
@@ -86,10 +98,7 @@ class Queue:
             )
         offers = await self._offers(job, [cell for cell, why in objections.items() if not why], state)
         # Of cells with equal room, the one with the fewest pods of Jobs is preferred.
-        load = Counter[str]()
-        for share in (share for tenant in state.tenants for share in tenant.shares):
-            load[share.cell] += share.count
-        room = {cell: offers[cell].count for cell in sorted(offers, key=load.__getitem__)}
+        room = {cell: offers[cell].count for cell in sorted(offers, key=state.load.__getitem__)}
 
         wait = None
         if pause_s <= 0:
@@ -97,7 +106,11 @@ class Queue:
             if shares and not (wait := await self._take(runner, job, attempt, self._marked(shares), state)):
                 return None
             wait = wait or choice.shortfall(job, room, offers, objections, state.clash)
-        if not is_last and (claim := await self._claim(runner, room, state)):
+        if (
+            not is_last
+            and len(state.claims) < _CLAIMS_MAX
+            and (claim := await self._claim(runner, room, state))
+        ):
             state.claims.append(claim)
         return wait
 
@@ -132,9 +145,7 @@ class Queue:
                 reservations.release_soon(id, [share.cell for share in shares])
             self._context.queue_changed.set()
             return Wait("Placing", "the placement could not be written, and is made again")
-        state.tenants.append(tenant := self._tenant(runner))
-        for claim in state.claims:
-            claim.spare -= claim.cost(tenant.requests, shares)
+        state.add(self._tenant(runner))
         return None
 
     async def _claim(self, runner: Runner, room: dict[str, int], state: _Pass) -> order.Claim | None:
@@ -147,9 +158,8 @@ class Queue:
             *pod_registry.all_containers(weightless.spec.template.spec),
         ):
             holder.ClearField("resources")
-        held = {share.cell for tenant in state.tenants for share in tenant.shares}
         full = await self._offers(
-            weightless, [cell for cell in room if not room[cell] and cell in held], state
+            weightless, [cell for cell in room if not room[cell] and state.load[cell]], state
         )
         useful = {
             cell: count + 1

@@ -13,6 +13,8 @@ HOLD_S = 30
 """Room is held for so long after the parent last asked, which is enough for another leader to take over."""
 _OFFER_TIMEOUT_S = 5
 _CALL_TIMEOUT_S = 15
+# A large reservation gets more time, as if a scheduler placed only so many pods a second.
+_RESERVED_PER_S_MIN = 5000
 # A scheduler that has not answered in time is left out for so long, or it would delay every Job.
 _SLOW_PAUSE_S = 20
 
@@ -37,8 +39,11 @@ class Reservations:
     async def reserve(self, id: str, template: Template, shares: Sequence[Share]) -> str:
         """Returns why it holds nothing, or "" if it holds all. No room is kept while waiting for more."""
         counts = {share.cell: share.count for share in shares}
+        extra_s = sum(counts.values()) / _RESERVED_PER_S_MIN
         answers = await self._ask(
-            counts, lambda cell, offers: offers.reserve(id, template, counts[cell], HOLD_S)
+            counts,
+            lambda cell, offers: offers.reserve(id, template, counts[cell], HOLD_S + extra_s),
+            _CALL_TIMEOUT_S + extra_s,
         )
         for cell, answer in answers.items():
             if isinstance(answer, str) or not answer.stands:

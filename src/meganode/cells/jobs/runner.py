@@ -52,7 +52,7 @@ class Runner:
             self._context.queue_changed.set()
         self.job, self._version = job, version
         # `kubectl replace` drops the record, or brings back an old one. Ours is then written again.
-        if (stored := attempt_of(job)) and stored.number >= self.attempt.number:
+        if (stored := attempt_of(job)) and not stored.precedes(self.attempt):
             self._adopt(stored)
         self.wake()
 
