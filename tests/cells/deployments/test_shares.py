@@ -158,3 +158,17 @@ async def test_a_parent_that_was_cut_off_or_restarted_moves_nothing():
         web.restart_parent()
         await web.rig.advance(30)
         assert (web.pods(), web.get()) == (before, written)
+
+
+@on_asyncio
+async def test_replicas_leave_a_cell_whose_nodes_have_failed():
+    def mark_not_ready(pod):
+        del pod.status.conditions[:]
+        pod.status.conditions.add(type="Ready", status="False")
+        pod.status.conditions.add(type="ContainersReady", status="True")
+
+    async with running(4) as web:
+        a = web.rig.cells["a"]
+        for key in a.running():
+            a.edit(kinds.PODS, key, mark_not_ready, status=True, actor=a.kubelets.actor)
+        await web.rig.until(lambda: web.spread() == {"b": 4})

@@ -7,6 +7,8 @@ from meganode.cells.deployments.state import Share, State
 
 # How long a cell may make no progress while its pods are unschedulable or failing. Both often pass.
 PATIENCE_S = 15
+# How long pods that have a node get to recover on it.
+_RECOVERY_S = 60
 # Even a refusal gets a moment: a quota's condition comes before the count of the pods that it let through.
 _SETTLING_S = 2
 _BACKOFF_S = 30
@@ -80,12 +82,15 @@ def stuck(name: str, state: State, cells: Observations, deadline_s: float, now: 
         return Stuck(copy.replicas, copy.failure)
     if pods and pods.unschedulable and waited >= PATIENCE_S:
         return Stuck(max(copy.available, copy.replicas - pods.unschedulable), pods.why_unschedulable)
+    if pods and pods.stranded and waited >= _RECOVERY_S:
+        reason = f"{pods.stranded} pods are on nodes that are not ready"
+        return Stuck(max(copy.available, copy.replicas - pods.stranded), reason)
     runs_elsewhere = any(
         other.replicas and other.template == share.template and is_rolled_out(other, cells[other_name])
         for other_name, other in state.shares.items()
         if other_name != name
     )
-    if runs_elsewhere and pods and pods.failing and waited >= 4 * PATIENCE_S:
+    if runs_elsewhere and pods and pods.failing and waited >= _RECOVERY_S:
         return Stuck(max(copy.available, copy.replicas - pods.failing), pods.why_failing, deadline_s)
     if runs_elsewhere and waited >= deadline_s:
         reason = f"its pods did not become available in {deadline_s:g} s"

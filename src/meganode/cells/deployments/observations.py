@@ -88,6 +88,7 @@ class Pods:
     why_unschedulable: str = ""
     failing: int = 0
     why_failing: str = ""
+    stranded: int = 0  # Those whose node has stopped answering.
     relapsed: int = 0  # Those that were there when the bake began, and are not ready now.
 
     def add(self, pod: pb.Pod, baked_by: int) -> None:
@@ -99,11 +100,14 @@ class Pods:
             return
         created = pod.metadata.creationTimestamp.seconds
         conditions = {condition.type: condition for condition in status.conditions}
-        is_ready = "Ready" in conditions and conditions["Ready"].status == "True"
+        holding = {condition.type for condition in status.conditions if condition.status == "True"}
+        is_ready = "Ready" in holding
         self.count += 1
         self.bound += bool(pod.spec.nodeName)
         self.created_by = max(self.created_by, created)
         self.relapsed += status.phase == "Running" and not is_ready and created <= baked_by
+        # The node controller changes only Ready, where a kubelet would change both.
+        self.stranded += not is_ready and "ContainersReady" in holding and not pod.spec.readinessGates
         scheduled = conditions.get("PodScheduled")
         if scheduled and scheduled.reason == "Unschedulable" and not status.nominatedNodeName:
             self.unschedulable += 1
@@ -123,6 +127,7 @@ class Observation:
     is_draining: bool = False
     closed: str = ""  # Why it would take nothing in this namespace.
     refusal: str = ""  # Why it has not taken what was last written.
+    warning: str = ""  # About what it has taken, such as a Service whose name is in use.
     is_delivered: bool = True
     copy: Copy | None = None  # As last seen, if the cell is not reachable.
     # The rest is asked for only when a decision needs it.

@@ -19,7 +19,7 @@ _REASONS_MAX = 20
 
 
 class Limit(NamedTuple):
-    count: int
+    replicas: int
     reason: str
     is_running: bool = True  # Whether the replicas beyond it are.
     backoff_s: float = 0
@@ -37,7 +37,7 @@ class Placement:
         self._limits = {
             name: limit
             for name, count in self._before.items()
-            if (limit := self._limit(name, deadline_s)).count < count
+            if (limit := self._limit(name, deadline_s)).replicas < count
         }
         state.backoffs = {name: one for name, one in state.backoffs.items() if one.until > now}
 
@@ -54,7 +54,7 @@ class Placement:
         """Changes the state's shares, and returns a sentence for each cell that had to give up replicas."""
         state = self._state
         kept = {name: self._before.get(name, 0) for name in self._cells}
-        kept |= {name: limit.count for name, limit in self._limits.items()}
+        kept |= {name: limit.replicas for name, limit in self._limits.items()}
         if not state.replicas:
             counts = {}
         elif not self.needs_offers:
@@ -77,7 +77,7 @@ class Placement:
         """After `decide`: why some replicas have no cell, or not one where they can stay."""
         state = self._state
         count = state.unplaced + sum(
-            max(0, state.shares[name].replicas - limit.count)
+            max(0, state.shares[name].replicas - limit.replicas)
             for name, limit in self._limits.items()
             if name in state.shares
         )
@@ -165,7 +165,7 @@ class Placement:
         spare = min(missing, min(added, removed) + sum(share.leaving for share in state.shares.values()))
         for name in sorted({*state.shares, *(name for name, count in counts.items() if count)}):
             cell, count, template = cells[name], counts.get(name, 0), state.template_for(name)
-            share = state.shares.setdefault(name, Share(template))
+            share = state.shares.setdefault(name, Share(template, was_lost=cell.copy is not None))
             leaving = min(spare, max(0, _running(share, cell) - count))
             spare -= leaving
             if count > share.replicas:

@@ -70,10 +70,8 @@ class Reconciler:
         if problem is None and (no_room := placement.problem()):
             problem = status.Problem("NoRoom", no_room)
 
-        counts = status.add_up(state, cells, template)
-        await self._write(
-            deployment, version, status.report(deployment, state, counts, problem, deadline_s, now)
-        )
+        reported = status.report(deployment, state, cells, template, problem, deadline_s, now)
+        await self._write(deployment, version, reported)
         self._connected_at = connected_at
         for note in moves:
             parent.record(kinds.DEPLOYMENTS, deployment.metadata, "ReplicasMoved", note, warning=True)
@@ -112,6 +110,7 @@ class Reconciler:
                 is_draining=cell.draining,
                 closed=brief(parent.propagator.refusal(deployment.metadata.namespace, name)),
                 refusal=brief(delivery.problem) if delivery.state is DeliveryState.BLOCKED else "",
+                warning=brief(delivery.problem) if delivery.state is DeliveryState.APPLIED else "",
                 is_delivered=delivery.state is not DeliveryState.PENDING,
                 copy=Copy.of(copy) if copy and not copy.metadata.HasField("deletionTimestamp") else None,
             )

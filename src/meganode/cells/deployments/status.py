@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     blocks: bool = False
 
 
-def add_up(state: State, cells: Observations, template: str) -> Counts:
+def _add_up(state: State, cells: Observations, template: str) -> Counts:
     """A cell counts for no more than it should have, so a replica that has moved is not counted twice."""
     parts = [Counts()]
     for name, share in state.shares.items():
@@ -39,10 +39,12 @@ def add_up(state: State, cells: Observations, template: str) -> Counts:
         elif copy:
             most = min(share.wanted, copy.desired, copy.replicas)
             is_updated = share.observed and share.template == copy.template == template
+            # Where the surplus is hidden, old pods must still keep the rollout from looking complete.
+            updated = most - (copy.replicas - copy.updated) if share.was_lost else copy.updated
             parts.append(
                 Counts(
                     most if share.was_lost else copy.replicas,
-                    min(most, max(0, copy.updated)) if is_updated else 0,
+                    min(most, max(0, updated)) if is_updated else 0,
                     min(most, copy.ready),
                     min(most, copy.ready, copy.available),
                 )
@@ -57,13 +59,14 @@ def shares_text(state: State) -> str:
 def report(
     deployment: pb.Deployment,
     state: State,
-    counts: Counts,
+    cells: Observations,
+    template: str,
     problem: Problem | None,
     deadline_s: float,
     now: float,
 ) -> pb.Deployment:
     """The Deployment with its new status. Annotations that are written with it move no generation."""
-    result = pb.Deployment()
+    counts, result = _add_up(state, cells, template), pb.Deployment()
     result.CopyFrom(deployment)
     status, wanted = result.status, deployment.spec.replicas
     status.observedGeneration = deployment.metadata.generation
@@ -84,7 +87,9 @@ def report(
     if problem:
         _set(status, now, PLACED, "False", problem.reason, problem.message)
     else:
-        _set(status, now, PLACED, "True", "ReplicasPlaced", shares_text(state) or "There are no replicas.")
+        warnings = (f"in cell {name}, {cells[name].warning}" for name in state.shares if cells[name].warning)
+        message = "; ".join([shares_text(state) or "There are no replicas.", *sorted(warnings)])
+        _set(status, now, PLACED, "True", "ReplicasPlaced", message)
     _set(status, now, CONDITION, "True", "Recorded", state.encode())
     return result
 

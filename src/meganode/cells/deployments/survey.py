@@ -30,7 +30,7 @@ class _Listing(NamedTuple):
 
 class _Capacity(NamedTuple):
     at: float
-    count: int | None
+    replicas: int | None
     why_full: str
 
 
@@ -88,13 +88,13 @@ class Survey:
             known = self._capacities.get(name)
             if known is None or self._clock.time() >= known.at + _FRESH_S:
                 # A scheduler that is just starting is waited for once, or the others would get its share.
-                is_patient = known is None or known.count is not None
+                is_patient = known is None or known.replicas is not None
                 # In this order, a pod that is bound meanwhile is not counted twice.
                 held = await self._held(name, deployment, cells[name])
                 offered, why = await self._offer(name, deployment, template, is_patient)
                 count = None if offered is None else offered + held
                 known = self._capacities[name] = _Capacity(self._clock.time(), count, brief(why))
-            cells[name].capacity, cells[name].why_full = known.count, known.why_full
+            cells[name].capacity, cells[name].why_full = known.replicas, known.why_full
 
         await asyncio.gather(*(ask(name, template) for name, template in templates.items()))
 
