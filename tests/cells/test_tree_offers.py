@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from meganode.cells import names, profiles
+from meganode.kube.types import kinds
 from meganode.rpc.status import RpcError
 from meganode.scheduler.offers.calls import State
 from tests.support.cells.offers_connection import OffersConnection
@@ -111,3 +112,15 @@ async def test_a_gang_goes_down_a_tree_with_global_indexes():
         await top.advance(60)
         assert len(running()) == 11
         assert not await held(below)
+
+        # Only the top restarts it, and all of it.
+        below.cells["b"].kubelets.finish(next(iter(below.cells["b"].running())), exit_code=1)
+        before = {pod.metadata.name for pod in running()}
+        await top.until(
+            lambda: len(running()) == 11 and before.isdisjoint(p.metadata.name for p in running())
+        )
+        for cell in (top.cells["near"], *below.cells.values()):
+            for key in cell.running():
+                cell.kubelets.finish(key)
+        await top.until(lambda: top.parent.get(kinds.JOBS, "default/train").status.completionTime.seconds)
+        assert top.parent.get(kinds.JOBS, "default/train").status.failed == 1
