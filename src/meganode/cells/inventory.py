@@ -7,6 +7,7 @@ from meganode.cells import names
 from meganode.cells.cache import Cache
 from meganode.cells.cell import Cell, Connect, State
 from meganode.cells.monitor import CellTask, Monitor
+from meganode.cells.preflight import retried
 from meganode.cells.profiles import CLUSTER_ID, Profile
 from meganode.cells.settings import Settings
 from meganode.kube.client.cluster import Cluster
@@ -30,7 +31,7 @@ class Inventory:
 
     async def start(self, tasks: asyncio.TaskGroup) -> None:
         """Returns when every cell is known, though not yet probed."""
-        if system := await self.parent.get(kinds.NAMESPACES, "kube-system"):
+        if system := await retried(lambda: self.parent.get(kinds.NAMESPACES, "kube-system"), self.clock):
             self._parent_id = metadata_of(system.value).uid
         profiles = ObjectInformer(lambda key, value: self._profile_changed(key, value, tasks))
         for kind, informer in ((kinds.SECRETS, self._secrets), (kinds.CLUSTER_PROFILES, profiles)):

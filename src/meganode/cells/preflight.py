@@ -1,7 +1,10 @@
 """Checks that a cluster can be a parent, and finds its identity."""
 
+import logging
 import uuid
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from meganode.cells import names
 from meganode.errors import MeganodeError
@@ -9,11 +12,27 @@ from meganode.kube.client.cluster import Cluster, ClusterError, Outcome
 from meganode.kube.codec.envelope import metadata_of
 from meganode.kube.types import kinds
 from meganode.kube.types import objects_pb2 as pb
+from meganode.runtime.backoff import Backoff
 from meganode.runtime.clock import Clock
 
 # A running controller writes a new object's status within milliseconds.
 _CONTROLLER_WAIT_S = 1.0
 _INSTALL = "apply deploy/cells/parent.yaml to it"
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+
+async def retried(step: Callable[[], Awaitable[_T]], clock: Clock) -> _T:
+    """Repeats a step until the parent answers. A new leader is often elected while the parent is unwell."""
+    backoff = Backoff(0.25, 2)
+    while True:
+        try:
+            return await step()
+        except ClusterError as error:
+            if error.outcome not in (Outcome.UNAVAILABLE, Outcome.UNKNOWN):
+                raise
+            _log.warning("cannot reach the parent: %s", error)
+        await clock.sleep(backoff.next_s())
 
 
 async def identity_of(cluster: Cluster, proposed: str) -> str:

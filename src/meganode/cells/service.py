@@ -55,7 +55,8 @@ class Service:
         async def lead(tasks: asyncio.TaskGroup) -> None:
             self.is_standby = False
             if checks_controllers:
-                await preflight.check_no_workload_controllers(cluster, self._clock)
+                check = partial(preflight.check_no_workload_controllers, cluster, self._clock)
+                await preflight.retried(check, self._clock)
             await self._lead(cluster, connect, lambda: not election.enabled or elector.is_leading(), tasks)
 
         if election.enabled:
@@ -70,7 +71,7 @@ class Service:
     ) -> None:
         settings, clock, metrics = self._settings, self._clock, self.metrics
         metrics.leading.set(1)
-        identity = await preflight.identity_of(cluster, settings.identity)
+        identity = await preflight.retried(partial(preflight.identity_of, cluster, settings.identity), clock)
         # Nothing is swept from a cell before these lists are complete.
         sources = Sources(cluster, identity)
         await sources.start(tasks)
