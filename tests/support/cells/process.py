@@ -26,7 +26,7 @@ class Process(Clock):
         self.alive, self.task = True, None
         self.requests = 0
         self._held = None
-        self._trap = None
+        self._traps = {}
 
     def start(self, coroutine):
         self.task = asyncio.create_task(coroutine, name=self.name)
@@ -53,14 +53,13 @@ class Process(Clock):
     def send(self, callback):
         """Lets a request leave. That of a paused process leaves when it resumes, however stale by then."""
         self.requests += 1
-        if self._trap and self.requests >= self._trap[0]:
-            action, self._trap = self._trap[1], None
+        for action in self._traps.pop(self.requests, ()):
             action()
         self.deliver(callback)
 
     def before_request(self, count, action):
         """Calls `action`, such as `kill` or `pause`, just before the `count`th request from now leaves."""
-        self._trap = (self.requests + count, action)
+        self._traps.setdefault(self.requests + count, []).append(action)
 
     @property
     def is_paused(self):
