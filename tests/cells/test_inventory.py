@@ -133,13 +133,12 @@ async def test_a_cluster_with_nodes_or_workload_controllers_cannot_be_a_parent()
             except MeganodeError as error:
                 found.append(str(error))
 
-        found = []
-        rig.process("check").start(attempt())
+        found, process = [], rig.process("parent")
+        process.start(attempt())
         await rig.until(lambda: found)
         return found[0]
 
     async with Rig() as rig:
-        process = rig.process("parent")
         assert await problem(preflight.check_installed) is None
         assert await problem(preflight.check_no_workload_controllers, rig.clock) is None
         DeploymentController(rig.parent)

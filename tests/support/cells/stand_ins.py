@@ -108,7 +108,7 @@ class Kubelets(StandIn):
 def _needs(pod):
     sources = [source for container in pod.spec.containers for source in container.envFrom]
     variables = [one.valueFrom for container in pod.spec.containers for one in container.env]
-    maps = [v.configMap for v in pod.spec.volumes] + [s.configMapRef for s in sources]
+    maps = [v.volumeSource.configMap for v in pod.spec.volumes] + [s.configMapRef for s in sources]
     secrets = [s.secretRef for s in sources] + [v.secretKeyRef for v in variables]
     for kind, references in (
         (kinds.CONFIG_MAPS, maps + [v.configMapKeyRef for v in variables]),
@@ -117,7 +117,11 @@ def _needs(pod):
         yield from (
             (kind, name) for r in references if (name := r.localObjectReference.name) and not r.optional
         )
-    yield from ((kinds.SECRETS, v.secret.secretName) for v in pod.spec.volumes if v.secret.secretName)
+    yield from (
+        (kinds.SECRETS, v.volumeSource.secret.secretName)
+        for v in pod.spec.volumes
+        if v.volumeSource.secret.secretName
+    )
 
 
 class GarbageCollector(StandIn):
