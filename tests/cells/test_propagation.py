@@ -55,11 +55,12 @@ def service(name, app, space="default"):
 async def test_dependents_follow_only_to_cells_with_a_share_and_leave_with_the_last_workload(direct):
     async with Rig(direct=direct, a=1, b=1) as rig:
         projected = [{"configMap": {"name": "kube-root-ca.crt"}}, {"secret": {"name": "projected"}}]
+        projected.append({"secret": {"name": "token", "optional": True}})
         pod = {
             "config_map": "shared",
             "serviceAccountName": "robot",
             "volumes": [
-                {"name": "one", "secret": {"secretName": "token"}},
+                {"name": "one", "secret": {"secretName": "mounted"}},
                 {"name": "two", "projected": {"sources": projected}},
             ],
         }
@@ -67,7 +68,7 @@ async def test_dependents_follow_only_to_cells_with_a_share_and_leave_with_the_l
         rig.parent.apply(
             namespace("team", {"pod-security.kubernetes.io/enforce": "privileged"}),
             *(config_map(name, "team", key="1") for name in ("shared", "unused", "kube-root-ca.crt")),
-            *(secret(name, "team") for name in ("projected", "pull", "unused")),
+            *(secret(name, "team") for name in ("mounted", "projected", "pull", "unused")),
             secret("token", "team", type="kubernetes.io/service-account-token"),
             obj("ServiceAccount", "robot", namespace="team", **account),
             service("web", "web", "team"),
@@ -80,7 +81,7 @@ async def test_dependents_follow_only_to_cells_with_a_share_and_leave_with_the_l
         a = rig.cells["a"]
         of_api = {"Namespace team", "Deployment team/api", "ConfigMap team/shared"}
         of_web = {"Deployment team/web", "Secret team/projected", "Secret team/pull", "Service team/web"}
-        assert copies(a) == {*of_api, *of_web, "ServiceAccount team/robot"}
+        assert copies(a) == {*of_api, *of_web, "Secret team/mounted", "ServiceAccount team/robot"}
         assert not writes_to(rig, "b")
         assert not a.get(SERVICE_ACCOUNTS, "team/robot").secrets
         assert "pod-security.kubernetes.io/enforce" not in a.get(NAMESPACES, "team").metadata.labels
@@ -246,6 +247,12 @@ async def test_an_unsupported_kind_gets_a_warning_and_a_revision_does_not():
         await rig.until(rig.running)
         [note] = warnings(rig, "Unsupported")
         assert note.startswith("StatefulSet is not supported")
+
+        volume = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
+        rig.parent.apply(deployment("claims", 1, volumes=[volume]))
+        await rig.advance(10)
+        assert any("PersistentVolumeClaim data" in note for note in warnings(rig, "Unsupported"))
+        assert copies(rig.cells["a"]) == {"Deployment default/web"}
 
 
 def test_a_services_copy_keeps_only_the_node_ports_that_a_user_chose():

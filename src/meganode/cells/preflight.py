@@ -1,12 +1,15 @@
 """Checks that a cluster can be a parent, and finds its identity."""
 
+import asyncio
 import logging
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from meganode.cells import names
+from meganode.cells.cache import Cache
 from meganode.errors import MeganodeError
 from meganode.kube.client.cluster import Cluster, ClusterError, Outcome
 from meganode.kube.codec.envelope import metadata_of
@@ -17,6 +20,7 @@ from meganode.runtime.clock import Clock
 
 # A running controller writes a new object's status within milliseconds.
 _CONTROLLER_WAIT_S = 1.0
+_RECHECK_INTERVAL_S = 60
 _INSTALL = "apply deploy/cells/parent.yaml to it"
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -111,3 +115,22 @@ async def check_no_workload_controllers(cluster: Cluster, clock: Clock) -> None:
             "which would act on what is meant for the cells. Start kube-controller-manager with "
             "--controllers=namespace,garbagecollector,serviceaccount,serviceaccount-token"
         )
+
+
+async def keep_checking(cluster: Cluster, workloads: Iterable[Cache[Any]], clock: Clock) -> None:
+    """Checks again when kube-controller-manager has written a workload's status: it may have started late."""
+    suspected = asyncio.Event()
+
+    def look(cache: Cache[Any], key: str) -> None:
+        workload = cache.objects.get(key)
+        entries = workload.metadata.managedFields if workload else ()
+        if any((each.manager, each.subresource) == ("kube-controller-manager", "status") for each in entries):
+            suspected.set()
+
+    for cache in workloads:
+        cache.subscribe(partial(look, cache))
+    while await suspected.wait():
+        suspected.clear()
+        with suppress(ClusterError):
+            await check_no_workload_controllers(cluster, clock)
+        await clock.sleep(_RECHECK_INTERVAL_S)

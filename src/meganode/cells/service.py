@@ -92,6 +92,8 @@ class Service:
             jobs=sources.caches[JOBS],
             events=events,
         )
+        workloads = (sources.caches[DEPLOYMENTS], sources.caches[JOBS])
+        tasks.create_task(preflight.keep_checking(cluster, workloads, clock))
         for controller in CONTROLLERS:
             tasks.create_task(controller(self.parent))
 

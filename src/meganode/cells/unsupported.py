@@ -1,11 +1,15 @@
 """Warns of objects in a parent that no cell will get. The parent's admission policy says so sooner."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from meganode.cells import names
 from meganode.cells.cache import Cache
 from meganode.cells.parent import Parent
+from meganode.cells.propagation import namespaces
+from meganode.cells.propagation.needs import unsupported_in
 from meganode.kube.client.cluster import ClusterError, Outcome
 from meganode.kube.types import kinds
 from meganode.kube.types import objects_pb2 as pb
@@ -33,26 +37,42 @@ IGNORED = (
 
 
 async def run(parent: Parent) -> None:
+    _warn_of_workloads(parent, kinds.DEPLOYMENTS, parent.deployments)
+    _warn_of_workloads(parent, kinds.JOBS, parent.jobs)
     async with asyncio.TaskGroup() as tasks:
         for kind in (*REFUSED, *IGNORED):
             tasks.create_task(_warn_of(parent, kind))
 
 
+def _warn_once(parent: Parent, kind: Kind, cache: Cache[Any], problem_of: Callable[[Any], str]) -> None:
+    warned: dict[str, tuple[str, str]] = {}  # the UID and the problem, by key
+
+    def look(key: str) -> None:
+        found = cache.objects.get(key)
+        if found is None or not (problem := problem_of(found)):
+            warned.pop(key, None)
+        elif warned.get(key) != (found.metadata.uid, problem):
+            warned[key] = found.metadata.uid, problem
+            parent.record(kind, found.metadata, "Unsupported", problem, warning=True)
+
+    cache.subscribe(look)
+    for key in cache.objects:
+        look(key)
+
+
+def _warn_of_workloads(parent: Parent, kind: Kind, cache: Cache[Any]) -> None:
+    def problem_of(workload: Any) -> str:
+        closed = namespaces.refusal(workload.metadata.namespace, None, parent.identity)
+        cause = closed or unsupported_in(workload.spec.template.spec)
+        return cause and f"No cell gets this {kind.name}: {cause}"
+
+    _warn_once(parent, kind, cache, problem_of)
+
+
 async def _warn_of(parent: Parent, kind: Kind) -> None:
     found = Cache(pb.PartialObject, partial(_is_users, kind))
-    warned: dict[str, str] = {}  # the UID, by key
-    note = (
-        f"{kind.name} is not supported across cells, so no cell gets this object. Deployments and Jobs are."
-    )
-
-    def warn(key: str) -> None:
-        if key not in found.objects:
-            del warned[key]
-        elif warned.get(key) != (metadata := found.objects[key].metadata).uid:
-            warned[key] = metadata.uid
-            parent.record(kind, metadata, "Unsupported", note, warning=True)
-
-    found.subscribe(warn)
+    note = f"{kind.name} is not supported across cells, so no cell gets this. Deployments and Jobs are."
+    _warn_once(parent, kind, found, lambda _: note)
     try:
         await parent.cluster.watch(kind, found)
     except ClusterError as error:

@@ -125,6 +125,13 @@ rules:
   - apiGroups: [apps, batch]
     resources: [deployments, jobs]
     verbs: [list, watch]
+  # For `cells status` and `cells upgrade`.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [rolebindings]
     verbs: [create]
