@@ -29,7 +29,11 @@ async def test_shares_follow_offers_and_scaling_moves_no_pod():
         web.scale(0)
         await web.rolled_out()
         assert web.spread() == {}
-        await web.rig.until(lambda: not web.images())
+        await web.rig.advance(2)
+        assert set(web.images()) == {"a", "b"}
+        web.mark("a", names.DRAINING)
+        await web.rig.until(lambda: set(web.images()) == {"b"})
+        assert not web.events("ReplicasMoved")
 
 
 @on_asyncio
@@ -68,6 +72,7 @@ async def test_replicas_that_fit_nowhere_wait_for_room():
         message = web.condition("Placed").message
         assert message.startswith("2 of 10 replicas fit in no cell. a: ")
         assert message.count("Insufficient cpu") == 2
+        assert len(web.events("NoRoom")) == 1
         assert web.rollout_status() == "waiting"
         web.rig.cells["b"].apply(node("b-9", cpu=4))
         await web.rolled_out()

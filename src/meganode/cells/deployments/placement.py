@@ -51,7 +51,7 @@ class Placement:
         return [name for name in self._cells if not self._why_closed(name)]
 
     def decide(self) -> list[str]:
-        """Changes the state's shares, and returns a sentence for each cell that had to give up replicas."""
+        """Changes the state's shares, and returns a sentence for each cell that gave replicas to others."""
         state = self._state
         kept = {name: self._before.get(name, 0) for name in self._cells}
         kept |= {name: limit.replicas for name, limit in self._limits.items()}
@@ -65,6 +65,8 @@ class Placement:
             counts = self._filled(kept)
         state.rebalance = False
         self._assign(counts)
+        if all(count <= self._before.get(name, 0) for name, count in counts.items()):
+            return []
         notes = []
         for name, limit in self._limits.items():
             if (given_up := self._before[name] - counts.get(name, 0)) > 0:
@@ -176,7 +178,9 @@ class Placement:
             share.was_lost |= cell.is_lost and count < share.wanted
             share.replicas, share.leaving = count, leaving
             is_empty = cell.is_reachable and not (cell.copy and (cell.copy.replicas or cell.copy.desired))
-            if not share.wanted and (is_empty or cell.is_lost or cell.refusal):
+            # At 0 replicas the copies stay, and with them their namespaces and Services.
+            is_needless = is_empty and (state.replicas or self._why_excluded(name))
+            if not share.wanted and (is_needless or cell.is_lost or cell.refusal):
                 del state.shares[name]
 
 

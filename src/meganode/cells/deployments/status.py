@@ -34,8 +34,8 @@ def _add_up(state: State, cells: Observations, template: str) -> Counts:
         cell, copy = cells[name], cells[name].copy
         if not cell.is_reachable:
             # Its pods may well exist, but nothing can be said for them.
-            unknown = share.wanted if cell.is_lost or share.was_lost else max(share.wanted, 1)
-            parts.append(Counts(replicas=unknown))
+            last_seen = copy.replicas if copy and not share.was_lost else 0
+            parts.append(Counts(replicas=max(share.wanted, last_seen)))
         elif copy:
             most = min(share.wanted, copy.desired, copy.replicas)
             is_updated = share.observed and share.template == copy.template == template

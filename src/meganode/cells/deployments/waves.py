@@ -39,14 +39,14 @@ def judge(state: State, cells: Observations, bake_s: float, deadline_s: float, n
     for name in wave.done:
         share = state.shares.get(name)
         if share and (failure := _failing(share, cells[name], min(deadline_s, health.PATIENCE_S), now)):
-            wave.halted = f"in cell {name}, {failure}"
+            wave.halted = f"in cell {name}: {failure}"
             return
     share = state.shares.get(wave.cell)
     if share is None or not share.replicas:
         return
     cell = cells[wave.cell]
     if failure := _failure(wave, share, cell, deadline_s, now):
-        wave.halted = f"in cell {wave.cell}, {failure}"
+        wave.halted = f"in cell {wave.cell}: {failure}"
         return
     if not cell.is_reachable:
         wave.bake = None
@@ -108,15 +108,15 @@ def _finish(state: State, now: float) -> None:
 
 def _failure(wave: Wave, share: Share, cell: Observation, deadline_s: float, now: float) -> str:
     if cell.is_lost:
-        return "which was lost"
+        return "the cell was lost"
     pods, waited_s = cell.pods, health.waited_s(share, now)
     if wave.bake and pods:
         if pods.failing > health.tolerated(share):
             return pods.why_failing
-        if (restarts := pods.restarts - wave.bake.restarts) > health.tolerated(share):
-            return f"containers exited {restarts} times during the bake"
+        if pods.restarts - wave.bake.restarts > health.tolerated(share):
+            return "a container exited during the bake"
         if pods.relapsed > health.tolerated(share):
-            return f"{pods.relapsed} pods stopped being ready during the bake"
+            return "a pod stopped being ready during the bake"
     if health.is_rolled_out(share, cell):
         return ""
     if failure := _failing(share, cell, min(deadline_s, health.PATIENCE_S), now):
