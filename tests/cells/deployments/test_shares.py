@@ -99,6 +99,10 @@ async def test_cells_that_cannot_take_their_share_give_it_to_the_others():
             "cell quota: " in note and "exceeded quota" in note for note in web.events("ReplicasMoved")
         )
 
+        rig.cells["admission"].admission.clear()
+        web.annotate(names.REBALANCE, "1")
+        await rig.until(lambda: "admission" in web.spread(), timeout_s=10)
+
 
 @on_asyncio
 async def test_two_deployments_that_are_offered_the_same_room_both_run():

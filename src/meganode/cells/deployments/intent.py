@@ -46,6 +46,8 @@ def accept(
     if spec.paused and not state.stable:
         return None
     state.rebalance |= is_reweighted or annotations.get(names.REBALANCE) not in (None, rebalanced)
+    if state.rebalance:
+        state.backoffs = {}
     if spec.replicas != state.replicas:
         state.note_progress(now)
     state.replicas, state.annotations = spec.replicas, annotations
