@@ -6,8 +6,8 @@ INSTALL := MEGANODE_PREBUILT=1 $(BIN)/pip install --quiet --disable-pip-version-
 # Tests in one file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: run test test-slow test-privileged test-install test-kubernetes test-gangs test-kwok conformance \
-	conformance-build faults etcd kubernetes kwok tables fuzz lint build dev dist clean
+.PHONY: run test test-slow test-privileged test-install test-kubernetes test-gangs test-kwok test-torch \
+	conformance conformance-build faults etcd kubernetes kwok tables fuzz lint build dev dist clean
 
 run: build
 	$(BIN)/meganode up --nodes 2000 --pods 4000 --exit
@@ -91,6 +91,17 @@ build/kwok.yaml: tests/kwok/go.mod tests/kwok/stages/main.go | .venv/installed
 
 test-kwok: dev kwok
 	MEGANODE_TEST_KWOK="$(abspath build/kwok)" $(BIN)/pytest tests/bench/test_fleet.py
+
+# PyTorch for the CPU. The example's pods mount it, since real nodes can pull no image.
+build/torch/installed:
+	micromamba create --yes --quiet --prefix "$(abspath $(@D))" --override-channels --channel conda-forge \
+		'pytorch-cpu=2.9.1=cpu_generic*' python=3.12 numpy
+	@touch $@
+
+# One torchrun job on the real kubelets of two cells.
+test-torch: dev build/torch/installed
+	@test "$$(id -u)" = 0 || { echo "make test-torch needs root"; exit 1; }
+	MEGANODE_TEST_TORCH="$(abspath build/torch)" $(BIN)/pytest tests/cells/torch
 
 # Rewrites the tables of Kubernetes' fields, from these versions of k8s.io/api.
 tables: | .venv/installed

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from meganode.errors import MeganodeError
-from meganode.sandbox.kubelets import cgroups, requirements
+from meganode.sandbox.cells import division
+from meganode.sandbox.kubelets import cgroups, layout, requirements
 from meganode.sandbox.record import Recorder
 from meganode.sandbox.settings import Settings, resumed
 
@@ -73,3 +74,21 @@ def test_controllers_that_v2_does_not_hand_down_are_named(tmp_path):
     assert cgroups.missing_controllers(tmp_path) == []
     (tmp_path / "cgroup.subtree_control").write_text("cpuset io memory\n")
     assert cgroups.missing_controllers(tmp_path) == ["cpu", "pids"]
+
+
+def test_kubelets_are_dealt_to_the_cells_and_a_cell_with_none_gets_none_of_their_options():
+    whole = Settings(
+        nodes=0, cells=3, kubelets=2, kubelet_images=(Path(__file__),), kube_flags={"kubelet": ["--v=2"]}
+    )
+    cells = division.cell_settings(whole, None)
+    assert [(cell.kubelets, len(cell.kubelet_images), len(cell.kube_flags)) for cell in cells] == [
+        (1, 1, 1),
+        (1, 1, 1),
+        (0, 0, 0),
+    ]
+
+
+def test_a_cluster_that_is_no_cell_keeps_the_addresses_that_its_stored_nodes_have():
+    alone, cell = layout.Addresses(), layout.Addresses(26)
+    assert (str(alone.node(0)), str(alone.pods)) == ("fd6d:6e10::100", "fd6d:6e20::/64")
+    assert (str(cell.node(0)), str(cell.pods)) == ("fd6d:6e10:0:1a::100", "fd6d:6e20:0:1a::/64")
