@@ -42,6 +42,7 @@ class Clusters:
         # kube-apiserver loads a policy a moment after it is stored.
         eventually(lambda: "system namespace" in refusal(self.as_parent, namespace("kube-new", OURS)))
         eventually(lambda: refusal(self.parent, node("worker")))
+        eventually(lambda: refusal(self.parent, deployment("web", 1, namespace="kube-system")))
 
 
 def refusal(kubectl, document):
