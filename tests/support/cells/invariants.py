@@ -23,7 +23,7 @@ def is_complete(job):
 
 
 def is_ours(obj):
-    return obj.metadata.labels.get(names.PARENT) == IDENTITY
+    return obj.metadata.labels.get(names.PARENT, "").startswith(IDENTITY)
 
 
 class Invariants:
@@ -32,11 +32,14 @@ class Invariants:
     def __init__(self, rig):
         self._rig = rig
         self._sizes = {}  # by a Job's UID
+        self._sources = {}  # the UID of a Job in a middle parent -> that of the Job at the top
         self._reserved = defaultdict(dict)  # an attempt's ID -> cell -> pods
         self._succeeded = defaultdict(set)  # (a Job's UID, an attempt's ID) -> indexes
         self._replicas_max = Counter()  # by a Deployment's UID
         self._strangers = set()  # The UIDs of the objects in cells that the parent did not create.
         rig.parent.observers.append(rig.checked(self._in_parent))
+        for middle in rig.middles.values():
+            middle.observers.append(rig.checked(self._in_middle))
         for cell in rig.cells.values():
             cell.observers.append(rig.checked(self._in_cell, cell))
             cell.offer_observers.append(rig.checked(self._answered, cell))
@@ -72,6 +75,14 @@ class Invariants:
             limit = most * 1.25 + len(self._rig.cells)
             assert status.availableReplicas <= limit, f"{write.key} counts pods twice: {status}"
 
+    def _in_middle(self, write):
+        if write.kind is kinds.JOBS and write.new:
+            self._sources[write.new.metadata.uid] = write.new.metadata.labels[names.SOURCE_UID]
+
+    def _job_of(self, pod):
+        uid = pod.metadata.labels[names.SOURCE_UID]
+        return self._sources.get(uid, uid)
+
     def _in_cell(self, cell, write):
         obj, where = write.new or write.old, f"{write.kind.name} {write.key} in {cell.name}"
         if write.actor.startswith("parent"):
@@ -87,7 +98,7 @@ class Invariants:
         if INDEX in obj.metadata.annotations and write.old is None:
             self._check_member(obj, where)
         if INDEX in obj.metadata.annotations and obj.status.phase == "Succeeded":
-            attempt = obj.metadata.labels[names.SOURCE_UID], attempt_id(obj)
+            attempt = self._job_of(obj), attempt_id(obj)
             self._succeeded[attempt].add(obj.metadata.annotations[INDEX])
 
     def _check_node(self, cell, node):
@@ -96,7 +107,7 @@ class Invariants:
         assert used <= NODE_CPUS * 1000, f"node {node} is overcommitted"
 
     def _check_member(self, pod, where):
-        size, reserved = self._sizes[pod.metadata.labels[names.SOURCE_UID]], self._reserved[attempt_id(pod)]
+        size, reserved = self._sizes[self._job_of(pod)], self._reserved[attempt_id(pod)]
         assert sum(reserved.values()) >= size, f"{where} exists with room for only {reserved} of {size}"
         twins = [
             (cell.name, key)
@@ -116,8 +127,13 @@ def unsettled(rig):
             yield f"Job {key} is not complete: {job.status}"
     for key, deployment in deployments.items():
         yield from _unsettled_deployment(rig, key, deployment)
-    uids = {one.metadata.uid for one in (*jobs.values(), *deployments.values())}
-    for cell in rig.cells.values():
+    uids = {
+        one.metadata.uid
+        for parent in (rig.parent, *rig.middles.values())
+        for kind in (kinds.DEPLOYMENTS, kinds.JOBS)
+        for one in parent.all(kind).values()
+    }
+    for cell in (*rig.middles.values(), *rig.cells.values()):
         for kind in (kinds.DEPLOYMENTS, kinds.JOBS, kinds.PODS):
             for key, obj in cell.all(kind).items():
                 if is_ours(obj) and obj.metadata.labels[names.SOURCE_UID] not in uids:

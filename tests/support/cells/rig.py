@@ -45,11 +45,49 @@ class ControlPlane(ApiServer):
     def __init__(self, rig, name):
         super().__init__(name, rig.clock)
         self.link, self.sent, self._rig = Link(rig.clock), rig.sent, rig
+        self.calls = set()  # The tasks that are answering a parent.
+        self.offer_observers = []  # Each is called with the name of a call and its answer.
+        self.scheduler = self.offers = None
         GarbageCollector(self)
         self.apply(namespace("default"), namespace("kube-system"), namespace(names.NAMESPACE))
 
     def connect(self, process):
         return Connection(self, self.link, process, direct=self._rig.direct, sent=self.sent)
+
+    def connect_offers(self, process):
+        return OffersConnection(self, process)
+
+    def register(self, cell, labels=None):
+        self.apply(profiles.new_profile(cell, labels), obj("Secret", cell, namespace=names.NAMESPACE))
+
+    def serve(self, **settings):
+        """Returns the process of a new `cells serve`, and what that answers to a parent above it."""
+        process = self._rig.process("parent")
+
+        @asynccontextmanager
+        async def connect(name, _):
+            cell = self._rig.servers[name]
+            cluster = cell.connect(process)
+            try:
+                yield cell_types.Connection(cluster, cell.connect_offers(process))
+            finally:
+                await cluster.close()
+
+        served = service.Service(Settings(**settings), process)
+        return process.start(served.run(self.connect(process), connect)), served.offers
+
+
+class Middle(ControlPlane):
+    """A parent that is a cell of another. To that one, its `cells serve` is its scheduler."""
+
+    def __init__(self, rig, name):
+        super().__init__(rig, name)
+        self.apply(namespace("default", {names.OFFERED: "true"}))
+
+    def restart_scheduler(self, **settings):
+        if self.scheduler:
+            self.scheduler.kill()
+        self.scheduler, self.offers = self.serve(identity=f"{IDENTITY}-{self.name}", **settings)
 
 
 class RigCell(ControlPlane):
@@ -60,9 +98,6 @@ class RigCell(ControlPlane):
         DeploymentController(self)
         self.apply(namespace("default", {names.OFFERED: "true"}))
         self.apply(*(node(f"{name}-{n}", cpu=NODE_CPUS) for n in range(nodes)))
-        self.calls = set()  # The tasks that are answering a parent.
-        self.offer_observers = []  # Each is called with the name of a call and its answer.
-        self.scheduler = self.offers = None
         self.restart_scheduler()
 
     def restart_scheduler(self):
@@ -73,9 +108,6 @@ class RigCell(ControlPlane):
         cluster = Connection(self, Link(self.clock), process)
         self.offers = LocalOffers()
         process.start(scheduler_service.run(cluster, _SCHEDULER, Metrics(), process, self.offers))
-
-    def connect_offers(self, process):
-        return OffersConnection(self, process)
 
     def pods(self, app=None):
         """By key, without those that are being deleted."""
@@ -93,7 +125,7 @@ class Rig:
     def __init__(self, name="parent", *, direct=False, **nodes_by_cell):
         self.clock, self.direct, self._name = FakeClock(), direct, name
         self.sent = []  # (process, server, verb, kind, key) for each request that `cells serve` has sent
-        self.cells, self.processes = {}, []
+        self.cells, self.middles, self.processes = {}, {}, []
         self._nodes_by_cell, self._errors, self._serials = nodes_by_cell, [], itertools.count(1)
 
     async def __aenter__(self):
@@ -113,26 +145,27 @@ class Rig:
         if error_type is None:
             self._raise_errors()
 
-    def add_cell(self, name, nodes, labels=None):
+    def add_cell(self, name, nodes, labels=None, parent=None):
         self.cells[name] = cell = RigCell(self, name, nodes)
-        self.parent.apply(profiles.new_profile(name, labels), obj("Secret", name, namespace=names.NAMESPACE))
+        (parent or self.parent).register(name, labels)
         return cell
+
+    def add_middle(self, name, **nodes_by_cell):
+        """A cell that is the parent of these. They join `cells`, and it joins `middles`."""
+        self.middles[name] = middle = Middle(self, name)
+        self.parent.register(name)
+        for cell, nodes in nodes_by_cell.items():
+            self.add_cell(cell, nodes, parent=middle)
+        return middle
+
+    @property
+    def servers(self):
+        return {self.parent.name: self.parent, **self.middles, **self.cells}
 
     def serve(self, **settings):
         """Starts `cells serve` with these Settings, and returns its process."""
-        process = self.process("parent")
-
-        @asynccontextmanager
-        async def connect(name, _):
-            cluster = self.cells[name].connect(process)
-            try:
-                yield cell_types.Connection(cluster, self.cells[name].connect_offers(process))
-            finally:
-                await cluster.close()
-
-        served = service.Service(Settings(**{"identity": IDENTITY, **settings}), process)
-        self.offers = served.offers  # What the newest process answers to a parent above it.
-        return process.start(served.run(self.parent.connect(process), connect))
+        process, self.offers = self.parent.serve(**{"identity": IDENTITY, **settings})
+        return process
 
     def process(self, program):
         """A new process, for the caller to `start`. Its name is the actor of its writes."""
@@ -153,7 +186,7 @@ class Rig:
     def delay_messages(self, seed, delay_max_s=0.5):
         """From now on each message to or from `cells serve` takes a random time, most of them little."""
         rng = random.Random(seed)
-        for server in (self.parent, *self.cells.values()):
+        for server in self.servers.values():
             server.link.delay_s = lambda: delay_max_s * rng.random() ** 4
 
     def running(self, app=None):

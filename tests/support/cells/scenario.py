@@ -12,7 +12,6 @@ from tests.support.cells.invariants import INDEX, Invariants, attempt_id, check_
 from tests.support.cells.stand_ins import BAD_IMAGE, is_terminating
 from tests.support.cells.workloads import IMAGE, config_map, deployment, gang, namespace
 
-CELLS = {"a": 4, "b": 4, "c": 3}
 GANG_SIZE = 24
 TRAINING_S = 8
 _DEPLOYMENTS = ("default/web", "team/api")
@@ -47,12 +46,22 @@ class Training:
 
 
 class Scenario:
-    def __init__(self, rig, seed):
+    def __init__(self, rig, seed, is_tree=False):
+        """The rig must have no cells yet. In a tree, two of the three are under a parent of their own."""
+        rig.add_cell("a", 4)
+        if is_tree:
+            rig.add_middle("middle", b=4, c=3)
+        else:
+            rig.add_cell("b", 4)
+            rig.add_cell("c", 3)
         self.rig, self._rng = rig, random.Random(seed)
         self._serials = itertools.count(2)
         self._images = {}
         self.parents = []
         self._is_healing = False
+        self._on_reserve = []
+        for cell in rig.cells.values():
+            cell.offer_observers.append(self._answered)
         self._plant_strangers()
         Invariants(rig)
         Training(rig)
@@ -97,7 +106,7 @@ class Scenario:
         rig = self.rig
         self._is_healing = True
         _log.info("%.1f s: healing", rig.clock.now)
-        for server in (rig.parent, *rig.cells.values()):
+        for server in rig.servers.values():
             server.link.heal()
         for parent in self.parents:
             parent.resume()
@@ -135,9 +144,13 @@ class Scenario:
         self.parents = [one for one in self.parents if one.alive]
         if all(one.is_paused for one in self.parents):
             self.parents.append(self.rig.serve(**_SETTINGS))
+        for middle in self.rig.middles.values():
+            if not (middle.scheduler and middle.scheduler.alive):
+                middle.restart_scheduler(**_SETTINGS)
 
     def kill_parent(self):
-        return self._in_mid_work(self.parents[-1].kill)
+        victim = self._rng.choice([self.parents[-1], *(one.scheduler for one in self.rig.middles.values())])
+        return f"{victim.name}, {self._in_mid_work(victim.kill)}"
 
     def pause_parent(self):
         """Its successor overlaps with it, and it wakes with a request about to leave."""
@@ -151,7 +164,7 @@ class Scenario:
         return f"for {duration_s:.1f} s, {self._in_mid_work(pause)}"
 
     def spoil_link(self):
-        server = self._rng.choice([self.rig.parent, *self.rig.cells.values(), *self.rig.cells.values()])
+        server = self._rng.choice([*self.rig.servers.values(), *self.rig.cells.values()])
         fault, duration_s = self._rng.choice(["freeze", "cut", "lose_replies"]), self._duration_s()
 
         def spoil():
@@ -163,6 +176,10 @@ class Scenario:
     def restart_scheduler(self):
         cell = self._rng.choice(list(self.rig.cells.values()))
         return f"{cell.name}, {self._in_mid_work(cell.restart_scheduler)}"
+
+    def _answered(self, call, _):
+        if call == "reserve" and self._on_reserve:
+            self._on_reserve.pop()()
 
     def _duration_s(self):
         """From a blip that no probe notices, to long enough for a cell to be lost and room to lapse."""
@@ -177,6 +194,10 @@ class Scenario:
                 _log.info("%.1f s: %s strikes", self.rig.clock.now, fault.__name__)
                 fault()
 
+        if self._rng.random() < 0.25:  # Then only the parent's memory knows of the room.
+            self._on_reserve.append(strike)
+            self.race_gangs()
+            return "when room is next reserved"
         self.parents[-1].before_request(count, strike)
         work = self._rng.choice([self.scale, self.change_image, self.race_gangs, self.race_gangs])
         return f"{count} requests into {work.__name__} {work() or ''}"
@@ -211,17 +232,17 @@ class Scenario:
         return f"{self.scale(key, current and current.spec.replicas)} of {image}"
 
     def drain(self):
-        name = self._rng.choice(list(self.rig.cells))
+        key = self._rng.choice(sorted(self.rig.parent.all(kinds.CLUSTER_PROFILES)))
 
         def mark(text):
             def change(profile):
                 profile["metadata"]["annotations"] = {names.DRAINING: text}
 
-            self.rig.parent.edit(kinds.CLUSTER_PROFILES, f"{names.NAMESPACE}/{name}", change)
+            self.rig.parent.edit(kinds.CLUSTER_PROFILES, key, change)
 
         mark("true")
         self.rig.clock.call_later(self._duration_s(), mark, "false")
-        return name
+        return key
 
     def change_config_map(self):
         space = kinds.split_key(self._rng.choice(_DEPLOYMENTS))[0]
