@@ -74,7 +74,7 @@ async def test_a_lease_expires_by_the_clock_unless_renewed():
             (b"c", last + 1),
         ]
     async with inner_store(store.disk) as store:
-        assert (list(await store.everything()), store.core.leases.ttls) == ([b"a"], {renewed: 10})
+        assert (list(await store.everything()), store.tenant.leases.ttls) == ([b"a"], {renewed: 10})
 
 
 @pytest.mark.slow

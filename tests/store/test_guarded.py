@@ -43,7 +43,7 @@ async def test_both_paths_give_the_same_replies_and_state():
                 await call.ended.wait()
             assert (calls[0].replies, str(calls[0].error)) == (calls[1].replies, str(calls[1].error))
         assert await compiled.everything() == await general.everything()
-        assert compiled.core.keyspace.keys_of_lease(7) == general.core.keyspace.keys_of_lease(7)
+        assert compiled.tenant.keyspace.keys_of_lease(7) == general.tenant.keyspace.keys_of_lease(7)
         assert compiled.services.kv.guarded.taken > 500
         assert general.services.kv.guarded.taken == 0
 

@@ -67,7 +67,7 @@ async def test_reads_go_on_through_a_long_delete_and_writes_follow_it(tiny, by_l
 
 
 async def until_begun(store):
-    keyspace = store.core.keyspace
+    keyspace = store.tenant.keyspace
     for _ in range(1000):
         if keyspace.txn_revision > keyspace.revision:
             return
@@ -115,7 +115,7 @@ async def test_a_txn_whose_reads_are_too_large_changes_nothing():
         await store.delete(KEYS[-1])
         for number in range(3):
             await store.put(b"large%d" % number, bytes(1 << 20))
-        keyspace, before, watch = store.core.keyspace, await store.everything(), store.watch(b"\0", b"\0")
+        keyspace, before, watch = store.tenant.keyspace, await store.everything(), store.watch(b"\0", b"\0")
         totals = keyspace.revision, keyspace.live_bytes, keyspace.history_bytes
         writes = [
             {"request_put": {"key": b"/new/kind/key", "lease": 7}},
@@ -149,14 +149,14 @@ async def test_a_backup_that_its_client_pauses_outlasts_a_compaction():
         await store.put(b"/registry/new/key")
         await store.compact(await store.put(b"/registry/new/key"))
         store.now += 10 * PIN_S
-        while store.core.retention.step(store.core.keyspace.committed):
+        while store.tenant.retention.step(store.tenant.keyspace.committed):
             pass
         paused.is_stuck = False
         store.handler("Snapshot").on_writable(paused)
         await paused.result()
         sizes = [sum(len(reply.blob) for reply in backup.replies) for backup in (paused, whole)]
         assert sizes[0] == sizes[1] > 30 * 120_000
-        await until(lambda: store.core.keyspace.history_bytes < 1000)
+        await until(lambda: store.tenant.keyspace.history_bytes < 1000)
 
 
 @on_uvloop

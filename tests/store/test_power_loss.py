@@ -44,7 +44,7 @@ class Clients:
         for _ in range(3):
             await turns(self.random.randrange(30))
             await self.store.core.snapshots.take()
-            if self.acknowledged > self.store.core.metadata.compacted:
+            if self.acknowledged > self.store.tenant.metadata.compacted:
                 await self.store.compact(self.acknowledged)
 
 
@@ -86,14 +86,14 @@ async def test_what_is_left_is_safe_to_serve(durability, volatile, seed):
 
         disk.before_operation = note_cut
         async with inner_store(disk, **settings) as store:
-            initial, first = await store.everything(), store.core.keyspace.committed
+            initial, first = await store.everything(), store.tenant.keyspace.committed
             clients = Clients(store, random)
             await asyncio.gather(*(clients.write() for _ in range(4)), clients.keep_house())
             await turns()
         events = clients.history.events
         states = {
             revision: state_at(initial, events, revision, keeps)
-            for revision in range(first, store.core.keyspace.committed + 1)
+            for revision in range(first, store.tenant.keyspace.committed + 1)
         }
 
         assert len(cuts) > 30
@@ -107,7 +107,7 @@ async def test_what_is_left_is_safe_to_serve(durability, volatile, seed):
                 assert moments
                 if durability is Durability.FSYNC:
                     assert moments[-1] >= acknowledged
-                    assert leases <= survivor.core.leases.ttls.keys()
+                    assert leases <= survivor.tenant.leases.ttls.keys()
                 if acknowledged:
                     everything_kept = state_at(
                         initial, events, acknowledged, lambda key: key != COMPACTOR_KEY

@@ -62,7 +62,7 @@ async def test_the_chunks_add_up_to_a_range_and_only_the_last_says_how_it_ends(m
                 "key": random.choice([PODS["key"], key]),
                 "range_end": random.choice([PODS["range_end"], b"\0", b"", random.choice(KEYS)]),
                 "limit": random.choice([0, -1, random.randint(1, 15)]),
-                "revision": random.choice([0, -1, random.randint(1, store.core.keyspace.committed)]),
+                "revision": random.choice([0, -1, random.randint(1, store.tenant.keyspace.committed)]),
                 "keys_only": random.random() < 0.3,
                 "count_only": random.random() < 0.1,
                 **random.choice([{}, {}, {"sort_order": "ASCEND"}, {"sort_target": "MOD"}]),
@@ -87,7 +87,7 @@ async def test_a_stream_waits_for_its_client_and_keeps_its_revision_through_writ
         await turns()
         assert call.queued_bytes() < reads.STREAM_BYTES
         assert merged(await chunks_of(call)) == before
-        assert not store.core.retention.readers
+        assert not store.tenant.retention.readers
 
 
 @on_uvloop
@@ -115,7 +115,7 @@ async def test_a_compaction_ends_a_stream_only_if_it_passes_its_revision():
         assert await lost.receive()
         with pytest.raises(RpcError, match="has been compacted"):
             await chunks_of(lost)
-        assert not store.core.retention.readers
+        assert not store.tenant.retention.readers
 
 
 @pytest.mark.parametrize(("rewrites", "is_whole"), [(8, True), (24, False)])
@@ -126,7 +126,7 @@ async def test_a_stream_holds_history_past_the_budget_but_not_without_limit(rewr
         call = await stalled(store)
         for key in KEYS[-rewrites:]:
             await store.put(key, b"changed")
-        await until(lambda: store.core.keyspace.history_bytes <= 3 << 20)
+        await until(lambda: store.tenant.keyspace.history_bytes <= 3 << 20)
         if is_whole:
             assert [pair.value for pair in merged(await chunks_of(call)).kvs] == [LARGE] * len(KEYS)
         else:

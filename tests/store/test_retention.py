@@ -22,7 +22,7 @@ async def flood(store, budgets):
     for number in range(int(budgets * BUDGET / 10_000)):
         revision = await store.put(LEASES[0] + b"%d" % (number % 10), bytes(10_000))
         await turns(1)
-    await until(lambda: not store.core.retention.is_due())
+    await until(lambda: not store.tenant.retention.is_due())
     return revision
 
 
@@ -32,7 +32,7 @@ async def test_a_flood_of_one_kind_costs_only_its_own_history():
         first = await store.put(b"/registry/pods/p", b"old")
         await store.put(b"/registry/pods/p", b"new")
         await flood(store, 4)
-        assert store.core.keyspace.history_bytes < 0.6 * BUDGET
+        assert store.tenant.keyspace.history_bytes < 0.6 * BUDGET
         assert (await store.range(b"/registry/pods/", b"/registry/pods0", revision=first)).kvs[
             0
         ].value == b"old"
@@ -54,7 +54,7 @@ async def test_a_paged_list_and_its_watch_survive_a_flood_for_a_while():
         assert [event.kv.mod_revision for event in watch.events] == list(range(revision + 1, last + 1))
 
         store.now += PIN_S + 1
-        await until(lambda: store.core.keyspace.history_bytes < 0.6 * BUDGET)
+        await until(lambda: store.tenant.keyspace.history_bytes < 0.6 * BUDGET)
 
 
 @pytest.mark.parametrize(("budgets", "is_cancelled"), [(HELD_BUDGETS - 1, False), (HELD_BUDGETS + 2, True)])
@@ -65,7 +65,7 @@ async def test_a_stuck_watcher_gets_everything_or_a_cancel(budgets, is_cancelled
         stuck.is_stuck = True
         last = await flood(store, budgets)
         store.ask(stuck, progress_request=pb.WatchProgressRequest())
-        assert store.core.keyspace.history_bytes < (HELD_BUDGETS + 0.1) * BUDGET
+        assert store.tenant.keyspace.history_bytes < (HELD_BUDGETS + 0.1) * BUDGET
         assert (len(healthy.events), len(stuck.replies)) == (last - 1, 1)
         store.unstick(stuck)
         await turns()
@@ -84,7 +84,7 @@ async def test_a_long_read_is_one_snapshot_though_writes_and_compaction_go_on():
         assert not read.ended.is_set()
         store.begin("DeleteRange", pb.DeleteRangeRequest(key=b"\0", range_end=b"\0"), pb.DeleteRangeResponse)
         store.begin_put(b"new")
-        await store.compact(store.core.keyspace.revision)
+        await store.compact(store.tenant.keyspace.revision)
         assert [each.key for each in (await read.result()).kvs] == keys
 
 

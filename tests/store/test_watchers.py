@@ -40,7 +40,7 @@ async def test_a_watcher_of_an_empty_prefix_hears_of_it_after_more_prefixes_than
         revision = (await store.delete(*under(b"/locks/"))).header.revision
         if compacts:
             await store.compact(await store.put(b"compact_rev_key"))
-            await until(lambda: len(store.core.keyspace.kinds.all) == 1)
+            await until(lambda: len(store.tenant.keyspace.kinds.all) == 1)
         await store.put(b"/registry/widgets/w")
         late = store.watch(*under(b"/registry/widgets/"), start_revision=revision + 1)
         await turns()
@@ -101,8 +101,8 @@ async def test_every_watcher_gets_the_models_events_or_a_cancel(seed, history_by
                     assert list(found) == model.read(bounds_of(key, range_end), revision)
         for stream in streams:
             store.unstick(stream)
-        await until(lambda: not store.core.hub.unsynced)
-        assert store.core.keyspace.kinds.has_overflowed
+        await until(lambda: not store.tenant.hub.unsynced)
+        assert store.tenant.keyspace.kinds.has_overflowed
 
     complete = 0
     for stream, watch_id, bounds, first in watchers:
@@ -129,7 +129,7 @@ def test_a_watcher_is_unsynced_and_told_no_progress_until_its_stream_drains():
 async def _stall_and_drain():
     clock = FakeClock()
     async with inner_store(clock=clock, durability=Durability.MEMORY, progress_interval_s=5) as store:
-        hub = store.core.hub
+        hub = store.tenant.hub
         watch = store.watch(b"a", watch_id=1, progress_notify=True)
         store.ask(watch, create_request={"key": b"a", "watch_id": 2})
         watch.is_stuck = True
@@ -191,7 +191,7 @@ async def test_a_watcher_of_one_key_resumes_without_reading_the_history_of_the_o
     counts = []
     for events in (100, 50_000):
         async with inner_store(durability=Durability.MEMORY) as store:
-            keyspace = store.core.keyspace
+            keyspace = store.tenant.keyspace
             for number in range(events):
                 keyspace.put(b"/registry/configmaps/%d" % number, b"")
                 keyspace.end_txn()

@@ -8,15 +8,13 @@ import asyncio
 import logging
 import time
 from collections import deque
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from meganode.etcd.errors import EtcdError
 from meganode.rpc.server import Call
 from meganode.rpc.status import Code, RpcError
 from meganode.store.journal._commits import Commits
 from meganode.store.mvcc.slices import Sliced
-
-T = TypeVar("T")
 
 TURN_S = 0.02  # a share of the processor, so it is measured in real time and not on the store's clock
 WAITING_MAX = 1 << 20
@@ -39,6 +37,8 @@ class Applier:
         self._waiting: deque[_Request] = deque()
         self._waiting_bytes = 0
         self._stopped: EtcdError | None = None
+        self._is_paused = False
+        self._is_idling = False  # paused, with no turn scheduled
 
     def submit(self, call: Call | None, work: Sliced[None], size: int = 0) -> None:
         """`work` answers the call itself, or raises RpcError. Until it starts it holds `size` bytes."""
@@ -56,22 +56,12 @@ class Applier:
         self._waiting.append(_Request(call, work, size))
         self._waiting_bytes += size
 
-    async def run(self, work: Sliced[T]) -> T:
-        """For the store's own work, which is never refused."""
-        done: asyncio.Future[T] = self._loop.create_future()
-
-        def reporting() -> Sliced[None]:
-            try:
-                result = yield from work
-            except Exception as error:
-                if not done.cancelled():
-                    done.set_exception(error)
-            else:
-                if not done.cancelled():
-                    done.set_result(result)
-
-        self.submit(None, reporting())
-        return await done
+    def pause(self, paused: bool) -> None:
+        """While paused, the long request under way goes on, and those behind it wait."""
+        self._is_paused = paused
+        if not paused and self._is_idling:
+            self._is_idling = False
+            self._loop.call_soon(self._take_turn)
 
     def stop(self, error: EtcdError) -> None:
         """Fails every request that is not done. One that has begun never reaches the journal."""
@@ -85,9 +75,11 @@ class Applier:
     def _take_turn(self) -> None:
         if self._stopped:
             return
+        if self._is_paused and not self._begun:
+            self._is_idling = True
+            return
         deadline = time.perf_counter() + TURN_S
         if self._begun:
-            # Nothing follows in this turn, so that a snapshot can begin between two long requests.
             self._continue(self._begun, deadline)
         else:
             while self._waiting:
@@ -97,7 +89,7 @@ class Applier:
                     self._continue(request, deadline)
                 if self._begun or time.perf_counter() >= deadline:
                     break
-        self._commits.is_busy = bool(self._begun or self._waiting)
+        self._commits.is_busy = bool(self._begun or self._waiting or self._is_paused)
         if self._commits.is_busy:
             self._loop.call_soon(self._take_turn)
 

@@ -1,27 +1,20 @@
-"""The store without its network: its parts, and the background work of lease expiry, syncs and snapshots."""
+"""The store without its network: its tenants, the journal that they share, and the background work."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 from meganode.etcd.errors import EtcdError
-from meganode.etcd.etcd_pb2 import ResponseHeader
-from meganode.store.applier import Applier
 from meganode.store.journal import Journal
 from meganode.store.journal.committer import Committer
 from meganode.store.journal.frames import CorruptionError
-from meganode.store.mvcc import replies
-from meganode.store.mvcc.quota import Quota
-from meganode.store.mvcc.slices import Sliced
-from meganode.store.mvcc.txns import Txns
-from meganode.store.settings import Durability
+from meganode.store.settings import Tenancy
 from meganode.store.snapshot.replica import Replica
+from meganode.store.snapshot.replicas import Replicas
 from meganode.store.snapshot.snapshots import Snapshots, SnapshotStore
-from meganode.store.watch.hub import WatchHub
+from meganode.store.tenant import Tenant
 
-_HEADER_FIELD = 1
 _TICK_S = 0.25
 _BUFFERED_SYNC_S = 1.0
 _SNAPSHOT_RETRY_S = 30.0
@@ -30,33 +23,24 @@ _log = logging.getLogger(__name__)
 
 
 class Store:
-    def __init__(self, replica: Replica, journal: Journal, snapshot_store: SnapshotStore) -> None:
-        """Takes over a replica that has caught up with the journal and accounted for any loss."""
-        self.settings = settings = replica.settings
-        self.keyspace = keyspace = replica.keyspace
-        self.leases, self.retention, self.metadata = replica.leases, replica.retention, replica.metadata
-        self.journal = journal
-        self.clock = replica.clock
-        self.quota = Quota(keyspace, settings.quota_bytes)
-        self.txns = Txns(keyspace, self.leases.ttls, self.quota)
-        self.hub = WatchHub(keyspace)
-        self._loop = asyncio.get_running_loop()
-        self._trim_scheduled = False
+    def __init__(self, replicas: Replicas, journal: Journal, snapshot_store: SnapshotStore) -> None:
+        """Takes over replicas that have caught up with the journal and are prepared to lead."""
+        self.replicas, self.journal = replicas, journal
+        self.settings, self.clock = replicas.settings, replicas.clock
         self._stopping = asyncio.Event()
-        after_commit = partial(self._loop.call_soon, self._after_commit)
-        self.committer = Committer(
-            keyspace,
-            self.leases,
-            self.metadata,
-            journal,
-            settings.revisions_reserved,
-            after_commit,
-            self.clock,
-        )
-        self.commits = self.committer.commits
-        self.applier = Applier(self.commits)
-        self._encoded_header = -1, b""
-        self.snapshots = Snapshots(replica, self.committer, journal, snapshot_store)
+        self._refuses_durable_writes = False
+        self.committer = Committer(journal, self.settings.revisions_reserved, self.clock)
+        self.snapshots = Snapshots(replicas, self.committer, journal, snapshot_store)
+        self._all: dict[int, Tenant] = {}
+        # With `--tenants` it holds no keys, and its metadata is the store's.
+        self.root = self._serve(replicas.root)
+        served = [self._serve(replica) for replica in replicas.tenants.values()]
+        # Those that the tenants file no longer names are here too.
+        self.tenants = {tenant.name: tenant for tenant in served if tenant.name}
+        # Told the name of a tenant that has been added, replaced or deleted.
+        self.on_tenant_changed: Callable[[str], object] = lambda _name: None
+        if replicas.adopted:
+            self._all[replicas.adopted.id].changes.note_adoption()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -73,98 +57,150 @@ class Store:
                     self._stopping.set()
                     self.snapshots.abandon()
                     await asyncio.wait(background)
-                    self.applier.stop(self.committer.stop_error)
+                    self._stop_requests()
                     await self.committer.stop()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         finally:
-            self.applier.stop(self.committer.stop_error)
+            self._stopping.set()
+            self._stop_requests()
             self.committer.abandon()
 
     async def _start(self) -> None:
-        self.metadata.stopped = False
-        self.metadata.buffered = self.settings.durability is not Durability.FSYNC
-        self.metadata.volatile_prefixes[:] = self.settings.unsaved_prefixes
-        self.committer.note_metadata_change()
+        for tenant in list(self._all.values()):
+            if tenant is self.root or tenant.name:
+                tenant.start()
+            else:
+                self._remove(tenant)  # a restore that was cut short
         await self.committer.flush()
-        if self.metadata.volatile_prefixes != [b""] and any(
-            kind.is_volatile and kind.keys for kind in self.keyspace.kinds.all
+        if self.settings.unsaved_prefixes != [b""] and any(
+            tenant.has_volatile_keys for tenant in self._all.values()
         ):
             # Keys that have become volatile must leave the disk, or each start would bring them back.
             await self.snapshots.take()
-        self.leases.start_clocks()
+        for tenant in self._all.values():
+            tenant.leases.start_clocks()
 
     @property
     def key_count(self) -> int:
-        return sum(kind.keys for kind in self.keyspace.kinds.all)
+        return sum(tenant.key_count for tenant in self._all.values())
 
-    def header(self, revision: int) -> ResponseHeader:
-        metadata = self.metadata
-        return ResponseHeader(
-            cluster_id=metadata.cluster_id,
-            member_id=metadata.member_id,
-            revision=revision,
-            raft_term=metadata.term,
-        )
+    def refuse_durable_writes(self, refuses: bool) -> None:
+        if refuses != self._refuses_durable_writes:
+            self._refuses_durable_writes = refuses
+            for tenant in self._all.values():
+                tenant.keyspace.refuses_durable_writes = refuses
 
-    def encoded_header(self, revision: int) -> bytes:
-        """The encoded `header` field, with which every response begins."""
-        if self._encoded_header[0] != revision:
-            header = self.header(revision).SerializeToString()
-            self._encoded_header = revision, b"".join(replies.nested(_HEADER_FIELD, [header]))
-        return self._encoded_header[1]
+    # Tenants
 
-    def compact(self, revision: int) -> None:
-        if revision <= self.metadata.compacted:
-            raise EtcdError.COMPACTED.exception()
-        if revision > self.keyspace.revision:
-            raise EtcdError.FUTURE_REVISION.exception()
-        self.metadata.compacted = revision
-        self.committer.note_metadata_change()
-        self.commits.then(None, partial(self._apply_compaction, revision))
+    def configure(self, tenancy: Tenancy) -> None:
+        """Adds the tenants that are new, and changes the limits of the others. It deletes none."""
+        self.replicas.configure(tenancy)
+        existing = {tenant.name for tenant in self._all.values()}
+        for name, settings in tenancy.tenants.items():
+            if tenant := self.tenants.get(name):
+                tenant.configure(settings)
+            elif name not in existing and not self._stopping.is_set():
+                self.tenants[name] = self._serve(self.replicas.add(name))
+                self.tenants[name].start()
+                self.on_tenant_changed(name)
 
-    def _apply_compaction(self, revision: int) -> None:
-        self.hub.dispatch()
-        self.keyspace.compacted = revision
-        self._trim_soon()
+    async def delete(self, name: str) -> None:
+        """Returns once the deletion is committed. The next snapshot takes the data off the disk."""
+        self._check_running()
+        if removed := self._remove_named(name):
+            self.tenants.pop(name, None)
+            self.on_tenant_changed(name)
+            await self.committer.flush()
+            removed.changes.abandon(EtcdError.STOPPED)
+            self.snapshots.is_wanted = True
 
-    def _after_commit(self) -> None:
-        self.commits.rearm()
-        self.hub.dispatch()
-        if self.retention.is_due() and not self._trim_scheduled:
-            self._trim_scheduled = True
-            self._trim_in_turn()
+    @contextlib.contextmanager
+    def staging(self, revision: int) -> Iterator[Tenant]:
+        """An empty keyspace to `load`, with keys of no later revision. It goes unless `replace` names it."""
+        self._check_running()
+        staged = self._serve(self.replicas.add(""))
+        staged.keyspace.committed = staged.keyspace.revision = revision
+        staged.start()
+        try:
+            yield staged
+        finally:
+            if not staged.name and not self._stopping.is_set():
+                self._remove(staged)
+                self.snapshots.is_wanted = True
 
-    def _trim_soon(self) -> None:
-        if not self._trim_scheduled:
-            self._trim_scheduled = True
-            self._loop.call_soon(self._trim_in_turn)
+    async def load(self, staged: Tenant, records: bytes) -> None:
+        """`records` are encoded as a RangeResponse's `kvs`. Raises ValueError if one is bad or repeated."""
+        # These keys have no history, so a snapshot under way could not tell them from the earlier ones.
+        while staged.retention.snapshot_hold and await self._pause(_TICK_S):
+            pass
+        self._check_running()
+        if self._refuses_durable_writes:
+            raise EtcdError.TOO_MANY_REQUESTS.exception()
+        staged.load(records)
+        await self.committer.flush()
 
-    def _trim_in_turn(self) -> None:
-        """Trims history through the applier, since a long Txn may read history or have to be undone."""
-        self.applier.submit(None, self._trim())
+    async def replace(self, name: str, staged: Tenant, leases: Iterable[tuple[int, int]]) -> int:
+        """Makes the staged keyspace the tenant's, in the same commit as deletes the one that it had.
 
-    def _trim(self) -> Sliced[None]:
-        self._trim_scheduled = False
-        self.hub.dispatch()
-        if self.retention.step(self.hub.dispatched, self.hub.holds):
-            self._trim_soon()
-        yield from ()
+        Returns its revision. That is above all that the tenant has used, and compacted, so clients relist.
+        """
+        self._check_running()
+        keyspace, old = staged.keyspace, self._remove_named(name)
+        if old:
+            # A watcher that had seen everything resumes one above the revision, and must be refused too.
+            keyspace.revision = max(keyspace.revision, old.keyspace.txn_revision + 2)
+        revision = keyspace.committed = keyspace.compacted = staged.metadata.compacted = keyspace.revision
+        staged.metadata.tenant = name
+        staged.leases.restore(leases)
+        staged.changes.note_metadata_change()
+        try:
+            # Until then the old keyspace answers reads, since a crash would bring it back.
+            await asyncio.shield(self.committer.flush())
+        finally:
+            if staged.replica.id in self._all:
+                staged.configure(self.replicas.settings_of(name))
+                self.tenants[name] = staged
+                self.on_tenant_changed(name)
+            if old:
+                old.changes.abandon(EtcdError.STOPPED)
+            self.snapshots.is_wanted = True
+        return revision
+
+    def _serve(self, replica: Replica) -> Tenant:
+        tenant = self._all[replica.id] = Tenant(replica, self.journal.is_shared, self.committer.note)
+        tenant.keyspace.refuses_durable_writes = self._refuses_durable_writes
+        self.committer.add(tenant.changes)
+        return tenant
+
+    def _remove_named(self, name: str) -> Tenant | None:
+        if replica := self.replicas.named(name):
+            self._remove(tenant := self._all[replica.id])
+            return tenant
+        return None
+
+    def _remove(self, tenant: Tenant) -> None:
+        del self._all[tenant.replica.id], self.replicas.tenants[tenant.replica.id]
+        tenant.applier.stop(EtcdError.STOPPED)
+        tenant.changes.note_deletion()
+
+    def _check_running(self) -> None:
+        if self._stopping.is_set():
+            raise self.committer.stop_error.exception()
+
+    def _stop_requests(self) -> None:
+        for tenant in self._all.values():
+            tenant.applier.stop(self.committer.stop_error)
+
+    # In the background
 
     async def _tick(self) -> None:
-        more = False
-        while await self._pause(0 if more else _TICK_S):
-            more = await self.applier.run(self._expire_leases())
-            self._trim_soon()
-
-    def _expire_leases(self) -> Sliced[bool]:
-        more = yield from self.leases.expire()
-        if self.leases.unjournalled:
-            self.commits.hold()
-        return more
+        while await self._pause(_TICK_S):
+            for tenant in self._all.values():
+                tenant.tick()
 
     async def _sync(self) -> None:
-        while self.metadata.buffered and await self._pause(_BUFFERED_SYNC_S):
+        while self.root.metadata.buffered and await self._pause(_BUFFERED_SYNC_S):
             await self.committer.sync()
 
     async def _snapshot(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -35,6 +36,15 @@ class Settings:
     def unsaved_prefixes(self) -> list[bytes]:
         """Memory mode is simply every key being volatile."""
         return [b""] if self.durability is Durability.MEMORY else sorted(set(self.volatile_prefixes))
+
+
+@dataclass(frozen=True)
+class Tenancy:
+    """What `--tenants` asks for."""
+
+    # By name. They differ from the store's own settings only in their limits.
+    tenants: Mapping[str, Settings]
+    adopter: str = ""  # the tenant that takes the keys of a store that had no tenants
 
 
 def check_volatile(prefix: str) -> None:

@@ -10,32 +10,41 @@ from meganode.store.journal import files
 from meganode.store.journal.disk import UNFINISHED, Disk, publish
 from meganode.store.journal.files import FileJournal
 from meganode.store.journal.frames import CorruptionError
-from meganode.store.settings import Durability, Settings
+from meganode.store.settings import Durability, Settings, Tenancy
 from meganode.store.snapshot import snapshot_files
-from meganode.store.snapshot.replica import Replica
+from meganode.store.snapshot.replicas import Replicas
 
 _MANIFEST = "manifest"
 _RECORDS = "records-"
 
 
-async def open_store(disk: Disk, settings: Settings, clock: Clock, random: Random) -> Store:
+async def open_store(
+    disk: Disk, settings: Settings, clock: Clock, random: Random, tenancy: Tenancy | None = None
+) -> Store:
     _prepare(disk)
-    replica, journal = Replica(settings, clock, random), FileJournal(disk)
+    replicas, journal = Replicas(settings, tenancy, clock, random), FileJournal(disk)
     snapshot_store = LocalSnapshotStore(disk, journal)
     if manifest := read_manifest(disk):
-        await replica.load_snapshot(disk, manifest)
+        await replicas.load_snapshot(disk, manifest)
         snapshot_store.latest = manifest
-    await replica.catch_up(journal)
-    if settings.durability is Durability.MEMORY and replica.keyspace.live_bytes:
+    await replicas.catch_up(journal)
+    try:
+        replicas.check_tenancy()
+        if settings.durability is Durability.MEMORY and any(
+            each.keyspace.live_bytes for each in replicas.all
+        ):
+            raise MeganodeError(
+                f"{disk.describe('')} holds keys that --durability memory would forget; "
+                "use an empty directory"
+            )
+        await snapshot_store.clean()
+        replicas.root.metadata.term += 1
+        # With no ceiling, nothing was ever served.
+        replicas.prepare_to_lead(journal.dropped_tail and bool(replicas.root.metadata.revision_ceiling))
+    except MeganodeError:
         journal.close()
-        raise MeganodeError(
-            f"{disk.describe('')} holds keys that --durability memory would forget; use an empty directory"
-        )
-    await snapshot_store.clean()
-    if replica.metadata.revision_ceiling:  # otherwise nothing was ever served
-        replica.account_for_losses(journal.dropped_tail)
-    replica.metadata.term += 1
-    return Store(replica, journal, snapshot_store)
+        raise
+    return Store(replicas, journal, snapshot_store)
 
 
 def has_data(disk: Disk) -> bool:
@@ -90,7 +99,7 @@ class LocalSnapshotStore:
     def _remove_unused_files(self) -> int:
         disk = self.files
         manifest = read_manifest(disk) or Manifest()
-        named = {entry.name for entry in manifest.kinds}
+        named = {entry.name for entry in snapshot_files.all_files(manifest)}
         disk.sync_names()  # a crash must not bring back a manifest that needs them
         for name in disk.names():
             if name not in named and (name.startswith(_RECORDS) or name.endswith(UNFINISHED)):

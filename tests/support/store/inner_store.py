@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from random import Random
 
 from meganode.etcd import etcd_pb2 as pb
@@ -9,7 +10,7 @@ from meganode.rpc.server import Call
 from meganode.rpc.status import Code, RpcError
 from meganode.runtime.clock import Clock
 from meganode.store.server import Services
-from meganode.store.settings import Settings
+from meganode.store.settings import Settings, Tenancy
 from meganode.store.standalone import open_store
 from tests.support.store.simulated_disk import SimulatedDisk
 
@@ -59,11 +60,18 @@ class _SetByHand(Clock):
 
 
 class InnerStore:
-    async def open(self, disk, settings, clock=None):
+    async def open(self, disk, settings, clock=None, tenancy=None):
         self.disk = disk
         self.now = 0.0
-        self.core = await open_store(disk, settings, clock or _SetByHand(self), Random(len(disk.names())))
-        self.services = Services(self.core)
+        random = Random(len(disk.names()))
+        self.core = await open_store(disk, settings, clock or _SetByHand(self), random, tenancy)
+        return self._serving(self.core.root)
+
+    def as_tenant(self, name):
+        return copy.copy(self)._serving(self.core.tenants[name])
+
+    def _serving(self, tenant):
+        self.tenant, self.services = tenant, Services(tenant)
         return self
 
     def handler(self, method):
@@ -120,8 +128,10 @@ class InnerStore:
 
 
 @contextlib.asynccontextmanager
-async def inner_store(disk=None, clock=None, **settings):
-    store = await InnerStore().open(disk or SimulatedDisk(Random(0)), Settings(**settings), clock)
+async def inner_store(disk=None, clock=None, tenants=None, adopter="", **settings):
+    settings = Settings(**settings)
+    tenancy = None if tenants is None else Tenancy(dict.fromkeys(tenants, settings), adopter)
+    store = await InnerStore().open(disk or SimulatedDisk(Random(0)), settings, clock, tenancy)
     async with store.core.running():
         yield store
 

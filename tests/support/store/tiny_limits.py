@@ -22,6 +22,7 @@ TINY = {
     "server.watch.QUEUED_BYTES_MAX": 200,
     "server.watch.SLICES_PER_TURN": 1,
     "snapshot.snapshot_files.FRAMES_PER_STEP": 1,
+    "snapshot.snapshots.SMALL_KIND_BYTES": 600,
     "watch.hub.HOLDS_PER_STEP": 1,
 }
 

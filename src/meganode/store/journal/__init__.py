@@ -22,7 +22,7 @@ class Journal(Protocol):
     def replay(self, after: int) -> AsyncIterator[tuple[int, str, bytes]]:
         """The position, place and bytes of each batch after a position. Read it all before any append."""
 
-    async def append(self, batch: bytes, *, sync: bool) -> None:
+    async def append(self, batch: bytes, *, sync: bool, version: int) -> None:
         """Commits the batch whole, if this store still leads and nothing else has been appended."""
 
     async def confirm(self) -> None:

@@ -1,34 +1,26 @@
-"""Group commit: everything that arrives while one batch is being written goes into the next."""
+"""Group commit: all that arrives from any tenant while one batch is being written goes into the next."""
 
 import asyncio
 import errno
-import struct
 from collections.abc import Callable
 from typing import TypeVar
 
 from meganode.errors import MeganodeError
 from meganode.etcd.errors import EtcdError
 from meganode.runtime.clock import Clock
-from meganode.store.formats_pb2 import BatchHeader, Metadata
+from meganode.store.formats_pb2 import BatchHeader
 from meganode.store.journal import Journal
-from meganode.store.journal._commits import Commits
-from meganode.store.mvcc._keyspace import Keyspace
-from meganode.store.mvcc.leases import Leases, as_changes
+from meganode.store.journal.changes import HEADER_SIZE, ROOT_ID, Changes, Sealed
+from meganode.store.journal.frames import version_for
 
 T = TypeVar("T")
 
-_HEADER_SIZE = struct.Struct("<I")
 JOINED_AT_ONCE_BYTES_MAX = 16 << 20
 _OPEN_TXN_POLL_S = 0.005
 
 
-def split_batch(batch: bytes) -> tuple[BatchHeader, bytes]:
-    records_start = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(batch)[0]
-    return BatchHeader.FromString(batch[_HEADER_SIZE.size : records_start]), batch[records_start:]
-
-
 async def _join_batch(header: bytes, records: list[bytes]) -> bytes:
-    parts = [_HEADER_SIZE.pack(len(header)), header, *records]
+    parts = [HEADER_SIZE.pack(len(header)), header, *records]
     if sum(map(len, parts)) > JOINED_AT_ONCE_BYTES_MAX:
         return await asyncio.to_thread(b"".join, parts)  # which lets go of the GIL
     return b"".join(parts)
@@ -40,28 +32,17 @@ class JournalFailure(MeganodeError):
 
 
 class Committer:
-    def __init__(
-        self,
-        keyspace: Keyspace,
-        leases: Leases,
-        metadata: Metadata,
-        journal: Journal,
-        revisions_reserved: int,
-        on_committed: Callable[[], object],
-        clock: Clock,
-    ) -> None:
-        self._keyspace = keyspace
-        self._leases = leases
-        self.metadata = metadata
+    def __init__(self, journal: Journal, revisions_reserved: int, clock: Clock) -> None:
         self._journal = journal
         self._clock = clock
         self._revisions_reserved = revisions_reserved
-        self._metadata_changed = False
+        self._all: dict[int, Changes] = {}
+        # Only these cost a batch anything, so idle tenants are free.
+        self._changed: dict[int, Changes] = {}
         self._failure: JournalFailure | None = None
         self._append_started: float | None = None
         self._has_work = asyncio.Event()
         self._commit_lock = asyncio.Lock()
-        self.commits = Commits(keyspace, self._has_work.set, on_committed)
         self.on_synced: Callable[[float], object] = lambda _seconds: None
 
     @property
@@ -74,13 +55,17 @@ class Committer:
         """What a call is told when the store ends before it."""
         return EtcdError.LEADER_CHANGED if self._journal.is_shared else EtcdError.STOPPED
 
-    def note_metadata_change(self) -> None:
-        self._metadata_changed = True
-        self.commits.hold()
+    def add(self, changes: Changes) -> None:
+        self._all[changes.id] = changes
+
+    def note(self, changes: Changes) -> None:
+        """Has this keyspace take part in the next batch."""
+        self._changed[changes.id] = changes
+        self._has_work.set()
 
     async def run(self) -> None:
         """Ends when the metadata says that the store has stopped."""
-        while not self.metadata.stopped:
+        while not self._all[ROOT_ID].metadata.stopped:
             await self._has_work.wait()
             await self.flush()
 
@@ -97,14 +82,25 @@ class Committer:
     async def checkpoint(self, capture: Callable[[], T]) -> tuple[T, int]:
         """Calls `capture` in exactly the state that replaying up to the returned position gives."""
         await self.sync()  # so that the cut, which writes wait for, has little left to sync
-        while True:
-            async with self._commit_lock:
-                if self._keyspace.txn_revision == self._keyspace.revision:
-                    return await self._commit_and_cut(capture)
-            # A long Txn is under way, and its half-done state must not be captured.
-            await self._clock.sleep(_OPEN_TXN_POLL_S)
+        paused: set[Changes] = set()
+        try:
+            while True:
+                async with self._commit_lock:
+                    busy = [each for each in self._all.values() if each.is_in_txn and not each.is_deleted]
+                    if not busy:
+                        return await self._commit_and_cut(capture)
+                # A half-done Txn must not be captured. Those who have one begin no other meanwhile, since
+                # among many tenants there might otherwise never be a moment with none.
+                paused.update(busy)
+                for changes in busy:
+                    changes.pause_requests(True)
+                await self._clock.sleep(_OPEN_TXN_POLL_S)
+        finally:
+            for changes in paused:
+                changes.pause_requests(False)
 
     async def _commit_and_cut(self, capture: Callable[[], T]) -> tuple[T, int]:
+        self._changed |= self._all
         captured = await self._commit_batch(capture)
         try:
             await self._journal.cut()
@@ -118,34 +114,23 @@ class Committer:
         """Records that nothing was lost. No write may follow."""
         await self.flush()
         await self.sync()
-        self.metadata.stopped = True
-        self.metadata.revision_ceiling = self._keyspace.revision
-        self.note_metadata_change()
+        for changes in self._all.values():
+            changes.note_stop()
         await self.flush()
         self._has_work.set()
 
-    def abandon(self, sealed: tuple[object, ...] | None = None) -> None:
-        """Fails the calls that are waiting. Their writes may or may not be in the journal."""
-        error = self.stop_error
-        self.commits.abandon(sealed or self.commits.seal(), error.code, error.message)
+    def abandon(self) -> None:
+        for changes in self._all.values():
+            changes.abandon(self.stop_error)
 
     async def _commit_batch(self, capture: Callable[[], T]) -> T:
         if self._failure:
             raise self._failure
-        self._has_work.clear()
-        revision_limit = self._reserve_revisions()
-        # Even in buffered mode the metadata must be on the disk before anyone relies on it.
-        sync = self._metadata_changed or not self.metadata.buffered
-        header, records = self._take_header(), self._keyspace.take_unjournalled()
-        sealed, captured = self.commits.seal(), capture()
+        header, records, sealed = self._seal()
+        captured = capture()
         self._append_started = self._clock.monotonic()
         try:
-            if header or records:
-                await self._journal.append(await _join_batch(header, records), sync=sync)
-                if sync:
-                    self.on_synced(self.waited_s)
-            else:
-                await self._journal.confirm()
+            await self._append(header, records)
         except OSError as error:
             self._failure = self._failure or JournalFailure(error)
         except asyncio.CancelledError:
@@ -154,38 +139,46 @@ class Committer:
         finally:
             self._append_started = None
             if self._failure:
-                self.abandon(sealed)
+                for each in sealed:
+                    each.changes.abandon(self.stop_error, each)
+                self.abandon()
         if self._failure:
             raise self._failure
-        # With a shared journal nothing commits at once, as we may have lost the lead without knowing.
-        self.commits.revision_limit = -1 if self._journal.is_shared else revision_limit
-        self.commits.release(sealed, self._metadata_changed or bool(self._leases.unjournalled))
+        for each in sealed:
+            each.changes.release(each, self._journal.is_shared)
         return captured
 
-    def _reserve_revisions(self) -> int:
-        """Journals a ceiling ahead of the revisions in use, so that none is reused after a crash.
+    def _seal(self) -> tuple[BatchHeader, list[bytes], list[Sealed]]:
+        self._has_work.clear()
+        changed, self._changed = self._changed, {}
+        header, sealed = BatchHeader(), []
+        records: list[bytes] = []
+        # The root's records come first, and its id is the lowest.
+        for keyspace_id in sorted(changed):
+            if replies := changed[keyspace_id].seal(header, records, self._revisions_reserved):
+                sealed.append(replies)
+            else:
+                self._all.pop(keyspace_id, None)
+        return header, records, sealed
 
-        Returns the revision at which the ceiling must be raised again.
-        """
-        margin = self._revisions_reserved // 2
-        if self._keyspace.revision > self.metadata.revision_ceiling - margin and not self.metadata.stopped:
-            self.metadata.revision_ceiling = self._keyspace.revision + self._revisions_reserved
-            self.note_metadata_change()
-        return self.metadata.revision_ceiling - margin
-
-    def _take_header(self) -> bytes:
-        self.metadata.revision = self._keyspace.revision
-        if not self._metadata_changed and not self._leases.unjournalled:
-            return b""
-        header = BatchHeader(
-            metadata=self.metadata if self._metadata_changed else None,
-            leases=as_changes(self._leases.unjournalled),
-        )
-        self._metadata_changed = False
-        self._leases.unjournalled.clear()
-        return header.SerializeToString()
+    async def _append(self, header: BatchHeader, records: list[bytes]) -> None:
+        encoded = header.SerializeToString()
+        if not (encoded or records):
+            await self._journal.confirm()
+            return
+        # Even in buffered mode the metadata must be on the disk before anyone relies on it.
+        sync = not self._all[ROOT_ID].metadata.buffered or (bool(encoded) and _changes_metadata(header))
+        version = version_for(has_tenants=bool(encoded and header.tenants))
+        await self._journal.append(await _join_batch(encoded, records), sync=sync, version=version)
+        if sync:
+            self.on_synced(self.waited_s)
 
     def _fail(self, cause: OSError) -> JournalFailure:
         self._failure = self._failure or JournalFailure(cause)
         self.abandon()
         return self._failure
+
+
+def _changes_metadata(header: BatchHeader) -> bool:
+    tenants = header.tenants
+    return header.HasField("metadata") or any(each.deleted or each.HasField("metadata") for each in tenants)

@@ -7,7 +7,7 @@ import re
 from collections.abc import AsyncIterator, Iterator
 
 from meganode.store.journal.disk import Disk, File, publish
-from meganode.store.journal.frames import CorruptionError, Framer, FrameReader, Magic
+from meganode.store.journal.frames import FIRST_VERSION, CorruptionError, Framer, FrameReader, Magic
 
 _log = logging.getLogger(__name__)
 _SEGMENT = re.compile(r"journal-(\d{20})")
@@ -21,9 +21,9 @@ def segments(disk: Disk) -> list[int]:
     return [int(match[1]) for name in disk.names() if (match := _SEGMENT.fullmatch(name))]
 
 
-def create_segment(disk: Disk, first: int) -> tuple[File, Framer, int]:
+def create_segment(disk: Disk, first: int, version: int = FIRST_VERSION) -> tuple[File, Framer, int]:
     framer = Framer(first)
-    header = framer.header(Magic.JOURNAL)
+    header = framer.header(Magic.JOURNAL, version)
     return publish(disk, _name(first), header), framer, len(header)
 
 
@@ -36,6 +36,7 @@ class FileJournal:
         self._disk = disk
         self._sizes: dict[int, int] = {}  # of each segment, by its first position
         self._first = 0  # of the segment being written
+        self._version = FIRST_VERSION  # likewise
         self._synced = 0
         self._file_in_use = asyncio.Lock()
         self.position = 0
@@ -59,7 +60,7 @@ class FileJournal:
                     yield reader.next_number, reader.place, batch
             self._sizes[first] = reader.offset
             self.position = reader.next_number - 1
-        self._first = firsts[-1]
+        self._first, self._version = firsts[-1], reader.version
         self._framer = Framer(reader.next_number, reader.salt)
         self._file = self._disk.open(_name(self._first))
         # What we read may so far have been only in the system's cache.
@@ -76,10 +77,14 @@ class FileJournal:
             _log.warning("dropping the unfinished end of %s", reader.place)
             self.dropped_tail = True
 
-    async def append(self, batch: bytes, *, sync: bool) -> None:
+    async def append(self, batch: bytes, *, sync: bool, version: int = FIRST_VERSION) -> None:
         if self.dropped_tail:
             await self._disk.off_loop(self._remove_tail)
             self.dropped_tail = False
+        if version > self._version:
+            # An older release must refuse this batch, and it reads the version from the segment's header.
+            self._version = version
+            await self._cut()
         frame = self._framer.frame(batch, self._synced)
         try:
             await self._file.append(frame, sync=sync)
@@ -110,9 +115,12 @@ class FileJournal:
 
     async def cut(self) -> None:
         if self._first <= self.position:
-            async with self._file_in_use:
-                await self._disk.off_loop(self._start_segment)
-            self._synced = self.position
+            await self._cut()
+
+    async def _cut(self) -> None:
+        async with self._file_in_use:
+            await self._disk.off_loop(self._start_segment)
+        self._synced = self.position
 
     def _start_segment(self) -> None:
         if self.dropped_tail:
@@ -120,7 +128,7 @@ class FileJournal:
         self._file.sync()
         first = self.position + 1
         finished = self._file
-        self._file, self._framer, size = create_segment(self._disk, first)
+        self._file, self._framer, size = create_segment(self._disk, first, self._version)
         finished.close()
         self._first, self._sizes = first, {**self._sizes, first: size}
 

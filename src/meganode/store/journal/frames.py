@@ -17,7 +17,9 @@ from google_crc32c import value as crc32c
 
 from meganode.errors import MeganodeError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 2 adds tenants. All else is still written as version 1, so that standbys can be upgraded one by one.
+FIRST_VERSION = 1
 
 _HEADER = struct.Struct("<8sI8s")
 _FRAME = struct.Struct("<8sQQQI")
@@ -39,8 +41,12 @@ class CorruptionError(MeganodeError):
         super().__init__(f"{self.finding}. Restore a backup with `meganode restore`")
 
 
+def version_for(*, has_tenants: bool) -> int:
+    return FORMAT_VERSION if has_tenants else FIRST_VERSION
+
+
 def check_version(place: str, version: int) -> None:
-    if version != FORMAT_VERSION:
+    if not FIRST_VERSION <= version <= FORMAT_VERSION:
         raise MeganodeError(f"{place} has format version {version}, which needs a newer meganode")
 
 
@@ -59,8 +65,8 @@ class Framer:
         self.next_number = first
         self._salt = salt or os.urandom(8)
 
-    def header(self, magic: Magic) -> bytes:
-        return _with_crc(_HEADER.pack(magic.value, FORMAT_VERSION, self._salt))
+    def header(self, magic: Magic, version: int = FIRST_VERSION) -> bytes:
+        return _with_crc(_HEADER.pack(magic.value, version, self._salt))
 
     def frame(self, payload: bytes, synced: int = 0) -> bytes:
         """`synced` is the last frame that is known to be on the disk as this one is written."""
@@ -78,8 +84,8 @@ class FrameReader:
         header = file.read(_HEADER.size + _CRC.size)
         if not _has_valid_crc(header, _HEADER.size) or not header.startswith(magic.value):
             raise CorruptionError(self.place, "its header is wrong")
-        _, version, self.salt = _HEADER.unpack_from(header)
-        check_version(name, version)
+        _, self.version, self.salt = _HEADER.unpack_from(header)
+        check_version(name, self.version)
         self.offset = len(header)
 
     @property

@@ -21,7 +21,7 @@ from google_crc32c import value as crc32c
 from meganode.runtime.clock import REAL_CLOCK, Clock
 from meganode.store.formats_pb2 import LeaderRecord, Peer, SnapshotRef
 from meganode.store.journal.engine import ENTRY_BYTES_MAX, EngineError, JournalEngine
-from meganode.store.journal.frames import FORMAT_VERSION, CorruptionError, check_version
+from meganode.store.journal.frames import FIRST_VERSION, CorruptionError, check_version
 
 # Before each value in the engine: a CRC-32C of the rest, the format version, and whether a batch ends here.
 _CRC = struct.Struct("<I")
@@ -37,8 +37,8 @@ class JournalTrimmedError(Exception):
     """The batches that a standby needs next are no longer in the journal."""
 
 
-def wrap(payload: bytes, ends_batch: bool = True) -> bytes:
-    body = _FLAGS.pack(FORMAT_VERSION, ends_batch) + payload
+def wrap(payload: bytes, ends_batch: bool = True, version: int = FIRST_VERSION) -> bytes:
+    body = _FLAGS.pack(version, ends_batch) + payload
     return _CRC.pack(crc32c(body)) + body
 
 
@@ -141,7 +141,7 @@ class SharedJournal:
 
     # For the leader
 
-    async def append(self, batch: bytes, *, sync: bool = True) -> None:
+    async def append(self, batch: bytes, *, sync: bool = True, version: int = FIRST_VERSION) -> None:
         # Nobody reads past the leader record's position, and a successor writes over what lies there. So a
         # batch of several entries commits with its last.
         async with self._lock:
@@ -153,7 +153,8 @@ class SharedJournal:
                 changes = (
                     LeaderRecord(position=index, written_bytes=written_bytes) if is_last else LeaderRecord()
                 )
-                await self._update(changes, index, wrap(batch[start : start + ENTRY_BYTES_MAX], is_last))
+                entry = wrap(batch[start : start + ENTRY_BYTES_MAX], is_last, version)
+                await self._update(changes, index, entry)
 
     async def confirm(self) -> None:
         # A write, not a read: a database primary that has itself been replaced still answers reads.

@@ -74,6 +74,9 @@ class Leases:
             self._rebuild_queue()
         return len(keys)
 
+    def is_due(self) -> bool:
+        return bool(self._due) and self._due[0][0] <= self._clock()
+
     def expire(self, work_max: int = 4096) -> Sliced[bool]:
         """Revokes leases that have run out. Returns whether more may have."""
         now = self._clock()
@@ -95,6 +98,13 @@ class Leases:
                 self.ttls[change.id] = change.ttl_s
             else:
                 self.ttls.pop(change.id, None)
+
+    def restore(self, ttls: Iterable[tuple[int, int]]) -> None:
+        """Grants leases that come from a backup, or from another store."""
+        granted = [(lease, max(ttl_s, TTL_MIN_S)) for lease, ttl_s in ttls]
+        self.ttls.update(granted)
+        self.unjournalled += granted
+        self.start_clocks()
 
     def start_clocks(self) -> None:
         """After a start every lease has its whole TTL again, as its holder could not renew it meanwhile."""

@@ -14,7 +14,6 @@ class Quota:
     def __init__(self, keyspace: Keyspace, limit_bytes: int) -> None:
         self._keyspace = keyspace
         self.limit_bytes = limit_bytes
-        self._reserve_bytes = max(limit_bytes // 10, _RESERVE_BYTES_MIN)
         self._refused = False
 
     @property
@@ -36,7 +35,8 @@ class Quota:
         # Heartbeats and graceful deletions are small updates. A lost Lease must be able to come back.
         is_lease = b"/leases/" in key or b"/masterleases/" in key
         essential = stored is not None or is_lease or key == COMPACTOR_KEY
-        if essential and growth <= _SMALL_GROWTH_BYTES and used <= self.limit_bytes + self._reserve_bytes:
+        reserve_bytes = max(self.limit_bytes // 10, _RESERVE_BYTES_MIN)
+        if essential and growth <= _SMALL_GROWTH_BYTES and used <= self.limit_bytes + reserve_bytes:
             return growth
         self._refused = True
         raise EtcdError.NO_SPACE.exception()

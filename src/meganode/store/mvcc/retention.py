@@ -44,7 +44,7 @@ class Reader(Protocol):
 class Retention:
     def __init__(self, keyspace: Keyspace, budget_bytes: int, clock: Callable[[], float]) -> None:
         self._keyspace = keyspace
-        self._budget_bytes = budget_bytes
+        self.budget_bytes = budget_bytes
         self._clock = clock
         self._pins: dict[Hashable, tuple[Hold, float]] = {}
         self._bytes_after_step = 0
@@ -61,7 +61,14 @@ class Retention:
 
     def is_due(self) -> bool:
         grown_bytes = self._keyspace.history_bytes - self._bytes_after_step
-        return grown_bytes > min(self._budget_bytes // 16, 1 << 20)
+        return grown_bytes > min(self.budget_bytes // 16, 1 << 20)
+
+    def has_work(self) -> bool:
+        return self._may_trim() or self.is_due() or bool(self._pins or self.readers)
+
+    def _may_trim(self) -> bool:
+        keyspace = self._keyspace
+        return keyspace.history_bytes > self.budget_bytes // 2 or keyspace.compacted != self._compaction_done
 
     def step(self, through: int, watchers: Callable[[], Mapping[Kind, int]] = dict) -> bool:
         """Discards some events, none after revision `through`. Returns whether there may be more to do."""
@@ -71,7 +78,7 @@ class Retention:
             del self._pins[next(iter(self._pins))]
         self.readers = {reader: hold for reader, hold in self.readers.items() if not reader.closed}
         more = False
-        if keyspace.history_bytes > self._budget_bytes // 2 or keyspace.compacted != self._compaction_done:
+        if self._may_trim():
             holds = [*(hold for hold, _ in self._pins.values()), *self.readers.values()]
             more = self._trim(through, lowest_held(holds, dict(watchers())))
         self._bytes_after_step, self._revision_at_step = keyspace.history_bytes, keyspace.revision
@@ -85,8 +92,8 @@ class Retention:
 
         kinds = [kind for kind in keyspace.kinds.all if kind.history_bytes]
         sizes = sorted(kind.history_bytes for kind in kinds)
-        share = min(_fair_share(sizes, self._budget_bytes), self._budget_bytes // 2)
-        held_share = _fair_share(sizes, HELD_BUDGETS * self._budget_bytes)
+        share = min(_fair_share(sizes, self.budget_bytes), self.budget_bytes // 2)
+        held_share = _fair_share(sizes, HELD_BUDGETS * self.budget_bytes)
         # Trims faster than events arrive, even when one turn of the loop brings many.
         work = EVENTS_PER_STEP + min(2 * (keyspace.revision - self._revision_at_step), 4 * EVENTS_PER_STEP)
         is_held_back = False

@@ -15,20 +15,24 @@ from meganode.store.formats_pb2 import KindFile, LeaderRecord, Manifest
 from meganode.store.journal.disk import Directory, Disk, Files
 from meganode.store.journal.frames import CorruptionError
 from meganode.store.journal.shared import SharedJournal
-from meganode.store.mvcc.quota import COMPACTOR_KEY
 from meganode.store.replication import snapshot_store
-from meganode.store.settings import Settings, check_volatile
+from meganode.store.settings import Settings, Tenancy, check_volatile
 from meganode.store.snapshot import snapshot_files
 
 _log = logging.getLogger(__name__)
 
 
 async def join(
-    journal: SharedJournal, files: Files, settings: Settings, data_dir: Path | None, random: Random
+    journal: SharedJournal,
+    files: Files,
+    settings: Settings,
+    tenancy: Tenancy | None,
+    data_dir: Path | None,
+    random: Random,
 ) -> None:
     exists = await journal.refresh()
     if data_dir is not None:
-        await _join_with_data_dir(data_dir, exists, journal, files, settings, random)
+        await _join_with_data_dir(data_dir, exists, journal, files, settings, tenancy, random)
     elif not exists:
         await _create_empty(journal, files, settings, random)
     record = journal.leader_record
@@ -65,7 +69,13 @@ async def _create_empty(journal: SharedJournal, files: Files, settings: Settings
 
 
 async def _join_with_data_dir(
-    data_dir: Path, exists: bool, journal: SharedJournal, files: Files, settings: Settings, random: Random
+    data_dir: Path,
+    exists: bool,
+    journal: SharedJournal,
+    files: Files,
+    settings: Settings,
+    tenancy: Tenancy | None,
+    random: Random,
 ) -> None:
     origin = os.fsencode(os.path.realpath(data_dir))
     with contextlib.ExitStack() as cleanup:
@@ -78,7 +88,7 @@ async def _join_with_data_dir(
             )
         if not exists:
             record = LeaderRecord(serial=1, volatile_prefixes=settings.unsaved_prefixes, imported_from=origin)
-            await _import(source, files, record, settings, random)
+            await _import(source, files, record, settings, tenancy, random)
             await journal.create(record)
             await journal.refresh()
         imported = standalone.read_manifest(source)
@@ -105,15 +115,19 @@ def _why_unusable(data_dir: Path, source: Disk | None) -> str:
 
 
 async def _import(
-    source: Disk, files: Files, record: LeaderRecord, settings: Settings, random: Random
+    source: Disk,
+    files: Files,
+    record: LeaderRecord,
+    settings: Settings,
+    tenancy: Tenancy | None,
+    random: Random,
 ) -> None:
     """Copies the directory's keys into a first snapshot, and names that in the leader record."""
     # No snapshot may fall due beside ours, as the two would write the same files.
     settings = dataclasses.replace(settings, snapshot_bytes=sys.maxsize)
-    store = await standalone.open_store(source, settings, REAL_CLOCK, random)
+    store = await standalone.open_store(source, settings, REAL_CLOCK, random, tenancy)
     with contextlib.closing(store.journal):
-        # `restore` adds the compactor's key even to an empty backup.
-        if store.key_count <= bool(store.keyspace.get(COMPACTOR_KEY, store.keyspace.revision)):
+        if not any(replica.has_keys for replica in store.replicas.all):
             raise MeganodeError(
                 f"{source.describe('')} holds no keys. Correct --data-dir, or leave it out to start empty"
             )
@@ -121,14 +135,15 @@ async def _import(
             await store.snapshots.take()
     manifest = standalone.read_manifest(source) or Manifest()
     metadata = manifest.metadata
-    metadata.revision_ceiling, manifest.position = metadata.revision, 0
+    manifest.position, keyspaces = 0, (manifest, *manifest.tenants)
+    for each in keyspaces:
+        each.metadata.revision_ceiling = each.metadata.revision
     record.cluster_id, record.term = metadata.cluster_id, metadata.term
-    for index, entry in enumerate(manifest.kinds):
-        if entry.name:
-            await _copy(source, entry, files, snapshot_store.file_name(record, 0, index))
+    for index, entry in enumerate(snapshot_files.all_files(manifest)):
+        await _copy(source, entry, files, snapshot_store.file_name(record, 0, index))
     record.snapshot.manifest = snapshot_store.file_name(record, 0)
     await files.off_loop(snapshot_store.write_manifest, files, record.snapshot.manifest, manifest)
-    keys = sum(entry.keys for entry in manifest.kinds)
+    keys = sum(entry.keys for each in keyspaces for entry in each.kinds)
     message = "copied %d keys at revision %d from %s, and read them back; it is not used again"
     _log.info(message, keys, metadata.revision, source.describe(""))
 

@@ -35,9 +35,9 @@ from meganode.store.replication.storage import TimeLimitedFiles
 from meganode.store.replication.storage_check import SharedStorageCheck
 from meganode.store.replication.timing import Timing
 from meganode.store.server.member_status import PASSING, PENDING, Check, MemberStatus, Role, failing
-from meganode.store.settings import Settings
+from meganode.store.settings import Settings, Tenancy
 from meganode.store.snapshot import snapshot_files
-from meganode.store.snapshot.replica import Replica
+from meganode.store.snapshot.replicas import Replicas
 
 SNAPSHOT_BYTES = 256 << 20
 UNSNAPSHOTTED_BYTES_MIN = 1 << 30
@@ -60,10 +60,12 @@ class Member:
         connect: Callable[[str], Channel],
         timing: Timing,
         random: Random,
+        tenancy: Tenancy | None = None,
     ) -> None:
         """`open_storage` gives access to the snapshots, and `connect` to the member at a URL."""
         snapshot_bytes = settings.snapshot_bytes or SNAPSHOT_BYTES
         self._settings = dataclasses.replace(settings, snapshot_bytes=snapshot_bytes)
+        self._tenancy = tenancy
         self._unsnapshotted_bytes_max = max(4 * snapshot_bytes, UNSNAPSHOTTED_BYTES_MIN)
         self._engine, self._timing, self._clock, self._random = engine, timing, timing.clock, random
         self._journal = SharedJournal(engine, timing.engine_write_s, random, timing.clock)
@@ -82,6 +84,12 @@ class Member:
         self._claimable: LeaderRecord | None = None  # the record as last polled, if it is free or has expired
         self._throttled_log = ThrottledLog(_log, _WARNING_INTERVAL_S, timing.clock)
 
+    def configure(self, tenancy: Tenancy) -> None:
+        """A standby takes it up when it next follows the journal."""
+        self._tenancy = tenancy
+        if self.status.store:
+            self.status.store.configure(tenancy)
+
     async def join(self, data_dir: Path | None) -> None:
         """Waits for the engine to answer, and creates the journal if there is none."""
         while True:
@@ -89,7 +97,7 @@ class Member:
                 await self._engine.check()
                 self.status.checks[Check.ENGINE] = PASSING
                 return await bootstrap.join(
-                    self._journal, self._storage, self._settings, data_dir, self._random
+                    self._journal, self._storage, self._settings, self._tenancy, data_dir, self._random
                 )
             except PermanentEngineError as error:
                 raise MeganodeError(str(error)) from None
@@ -150,34 +158,37 @@ class Member:
 
     # As a standby
 
-    async def _follow_until_elected(self) -> Replica:
+    async def _follow_until_elected(self) -> Replicas:
         await self._journal.refresh()
         status, rewinds = self.status, self._journal.leader_record.rewinds
         try:
-            replica = await self._load()
+            replicas = await self._load()
         except CorruptionError as damage:
             await self._storage_check.raise_if_wrong_location(damage)
             raise
-        status.keyspace = replica.keyspace
+        status.replicas = replicas
         while True:
             await self._polled.wait()
             self._polled.clear()
             if rewinds != self._journal.leader_record.rewinds:
                 raise OSError("the engine has lost entries that it had acknowledged")
             try:
-                await replica.catch_up(self._journal)
-                status.applied_position = replica.position
+                await replicas.catch_up(self._journal)
+                if self._tenancy and replicas.tenancy is not self._tenancy:
+                    replicas.configure(self._tenancy)
+                replicas.check_tenancy()
+                status.applied_position = replicas.position
                 if status.role is Role.LOADING:
                     status.become(Role.STANDBY)
                 record = self._claimable
                 # The claim fails if the leader record has changed, so whoever wins it has every batch.
-                if record and record.position == replica.position and record.rewinds == rewinds:
+                if record and record.position == replicas.position and record.rewinds == rewinds:
                     status.become(Role.CANDIDATE)
                     volatile = (
                         self._settings.unsaved_prefixes if bootstrap.must_change_volatile(record) else None
                     )
                     if await self._journal.claim(record, status.me, volatile):
-                        return replica
+                        return replicas
             except OSError as error:
                 self._warn(error)
             if status.role is Role.CANDIDATE:
@@ -185,7 +196,7 @@ class Member:
             if self._stopping:
                 raise OSError("this member is stopping")
 
-    async def _load(self) -> Replica:
+    async def _load(self) -> Replicas:
         record = self._journal.leader_record
         try:
             return await self._load_snapshot(record.snapshot.manifest)
@@ -198,12 +209,12 @@ class Member:
             _log.error("%s; using the snapshot before it", damage.finding)
         return await self._load_snapshot(record.previous_snapshot.manifest)
 
-    async def _load_snapshot(self, name: str) -> Replica:
-        replica = Replica(self._settings, self._clock, self._random)
+    async def _load_snapshot(self, name: str) -> Replicas:
+        replicas = Replicas(self._settings, self._tenancy, self._clock, self._random)
         if name:
             manifest = await self._storage.off_loop(snapshot_files.read_manifest, self._storage, name)
-            await replica.load_snapshot(self._storage, manifest)
-        return replica
+            await replicas.load_snapshot(self._storage, manifest)
+        return replicas
 
     async def _poll_leader_record(self) -> None:
         clock, status = self._clock, self.status
@@ -251,16 +262,19 @@ class Member:
 
     # As the leader
 
-    async def _lead(self, replica: Replica) -> None:
+    async def _lead(self, replicas: Replicas) -> None:
         journal, status = self._journal, self.status
-        metadata, record = replica.metadata, journal.leader_record
-        replica.account_for_losses(lost_tail=metadata.rewinds != record.rewinds)
+        metadata, record = replicas.root.metadata, journal.leader_record
+        lost_tail = metadata.rewinds != record.rewinds
         metadata.cluster_id, metadata.member_id = record.cluster_id, status.me.id
         metadata.term, metadata.rewinds = record.term, record.rewinds
+        replicas.prepare_to_lead(lost_tail)
         snapshots = SharedSnapshotStore(self._storage, journal, lambda: self._storage_check.most_have_read)
-        store = Store(replica, journal, snapshots)
+        store = Store(replicas, journal, snapshots)
         async with store.running():
             services = status.lead(store)
+            if self._tenancy and replicas.tenancy is not self._tenancy:
+                store.configure(self._tenancy)  # it changed during the election
             try:
                 self._note_leader(journal.leader_record, status.me.id)
                 self.proxy.serve(services.methods)
@@ -275,9 +289,10 @@ class Member:
         while not self._stopping:
             # The heartbeat is an empty commit, so that whatever stalls commits also stops it.
             if self._clock.monotonic() - self._journal.written_at >= self._timing.heartbeat_s:
-                store.commits.hold()
-            store.keyspace.refuses_durable_writes = self._journal.size > self._unsnapshotted_bytes_max or (
-                self._journal_is_too_long and self._storage_check.is_waiting_for_readers
+                store.root.commits.hold()
+            store.refuse_durable_writes(
+                self._journal.size > self._unsnapshotted_bytes_max
+                or (self._journal_is_too_long and self._storage_check.is_waiting_for_readers)
             )
             if self._storage.is_stalled and any(peer.can_lead for peer in self.status.others):
                 _log.error("%s has stalled, so another member will lead", self._storage.describe(""))

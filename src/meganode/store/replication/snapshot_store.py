@@ -111,7 +111,7 @@ class SharedSnapshotStore:
                 if name == record.snapshot.manifest:
                     raise
             else:
-                needed |= {entry.name for entry in manifest.kinds}
+                needed |= {entry.name for entry in snapshot_files.all_files(manifest)}
         for match in map(_NAME.fullmatch, await self.files.off_loop(self.files.names)):
             # We may have lost the lead unawares, but a successor's own files are all of later positions.
             is_old = match and int(match["position"]) < record.snapshot.position

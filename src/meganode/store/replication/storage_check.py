@@ -237,7 +237,7 @@ class SharedStorageCheck:
         if name not in ("", self._snapshot_read):
             with contextlib.suppress(CorruptionError):
                 manifest = await self._files.off_loop(snapshot_files.read_manifest, self._files, name)
-                files = {entry.name for entry in manifest.kinds if entry.name}
+                files = {entry.name for entry in snapshot_files.all_files(manifest)}
                 for file in files - self._files_seen:
                     if not await self._can_read(file):
                         return

@@ -1,12 +1,12 @@
-"""etcd's gRPC services over the store."""
+"""etcd's gRPC services over one keyspace."""
 
 from meganode.rpc.server import Handler
-from meganode.store.core import Store
 from meganode.store.server.handlers import confirmed
 from meganode.store.server.kv import KvService
 from meganode.store.server.lease import LeaseService
 from meganode.store.server.maintenance import MaintenanceService
 from meganode.store.server.watch import WatchService
+from meganode.store.tenant import Tenant
 
 # Every method that only the leader can serve, and whether its client sends a stream.
 LEADER_METHODS = {
@@ -22,13 +22,13 @@ LEADER_METHODS = {
 
 
 class Services:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.kv = KvService(store)
-        self.watch = WatchService(store)
+    def __init__(self, tenant: Tenant) -> None:
+        self.tenant = tenant
+        self.kv = KvService(tenant)
+        self.watch = WatchService(tenant)
         self.methods: dict[str, Handler] = {
             **self.kv.methods(),
-            "/etcdserverpb.Watch/Watch": confirmed(store, self.watch),
-            **LeaseService(store).methods(),
-            **MaintenanceService(store, self.kv.reads).methods(),
+            "/etcdserverpb.Watch/Watch": confirmed(tenant, self.watch),
+            **LeaseService(tenant).methods(),
+            **MaintenanceService(tenant, self.kv.reads).methods(),
         }

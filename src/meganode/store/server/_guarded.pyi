@@ -14,6 +14,7 @@ def is_guarded_under(prefix: bytes, batch: bytes) -> bool:
     """Whether each Txn of a TxnBatch has the compiled shape, a key with this prefix, and no lease."""
 
 class GuardedTxns:
+    quota_bytes: int
     taken: int
     def __init__(
         self,

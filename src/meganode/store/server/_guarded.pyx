@@ -112,7 +112,8 @@ cdef class GuardedTxns:
     cdef Commits _commits
     cdef dict _leases
     cdef bytes _identity
-    cdef int64_t _quota_bytes, _request_bytes_max
+    cdef public int64_t quota_bytes
+    cdef int64_t _request_bytes_max
     cdef Buffer _reply
     # Of the Txn just run:
     cdef Guarded _txn
@@ -120,7 +121,7 @@ cdef class GuardedTxns:
 
     def __init__(self, keyspace, commits, leases, identity, quota_bytes, request_bytes_max):
         self._keyspace, self._commits, self._leases, self._identity = keyspace, commits, leases, identity
-        self._quota_bytes, self._request_bytes_max = quota_bytes, request_bytes_max
+        self.quota_bytes, self._request_bytes_max = quota_bytes, request_bytes_max
         self._reply = Buffer()
 
     def apply(self, bytes request not None):
@@ -142,7 +143,7 @@ cdef class GuardedTxns:
             outcome = WRITTEN if self._keyspace.delete_entry(entry) else NOTHING_TO_DELETE
         elif txn.lease and txn.lease not in self._leases:
             return NOT_TAKEN
-        elif self._keyspace.live_bytes + request.size > self._quota_bytes and (
+        elif self._keyspace.live_bytes + request.size > self.quota_bytes and (
             found == NULL or txn.value.size > found.value_size
         ):
             return NOT_TAKEN

@@ -9,11 +9,11 @@ from google.protobuf.message import Message
 from meganode.etcd.errors import EtcdError
 from meganode.rpc.server import Call, Handler
 from meganode.rpc.status import RpcError
-from meganode.store.core import Store
 from meganode.store.journal._commits import Commits
 from meganode.store.mvcc import replies
 from meganode.store.mvcc.slices import Sliced
 from meganode.store.mvcc.validation import parse
+from meganode.store.tenant import Tenant
 
 M = TypeVar("M", bound=Message)
 
@@ -35,30 +35,32 @@ def at_once(request_type: type[M], answer: Callable[[M], Message]) -> Handler:
     return Method(request_type, lambda call, request: call.reply(answer(request).SerializeToString()))
 
 
-def applied(store: Store, request_type: type[M], answer: Callable[[M, int], Sliced[list[bytes]]]) -> Handler:
+def applied(
+    tenant: Tenant, request_type: type[M], answer: Callable[[M, int], Sliced[list[bytes]]]
+) -> Handler:
     """`answer` gets a request and its size, and gives a response that lacks only the header."""
 
     def respond(message: bytes) -> Sliced[list[bytes]]:
         parts = yield from answer(parse(request_type, message), len(message))
-        return [store.encoded_header(store.keyspace.revision), *parts]
+        return [tenant.encoded_header(tenant.keyspace.revision), *parts]
 
-    return Applied(store, respond)
+    return Applied(tenant, respond)
 
 
 class Applied(Handler):
     """Replies once the request has had its turn, and all that it wrote or saw is committed."""
 
-    def __init__(self, store: Store, respond: Callable[[bytes], Sliced[list[bytes]]]) -> None:
+    def __init__(self, tenant: Tenant, respond: Callable[[bytes], Sliced[list[bytes]]]) -> None:
         super().__init__()
-        self._store = store
+        self._tenant = tenant
         self._respond = respond
 
     def on_message(self, call: Call, message: bytes) -> int:
-        self._store.applier.submit(call, self._apply(call, message), len(message))
+        self._tenant.applier.submit(call, self._apply(call, message), len(message))
         return 0
 
     def _apply(self, call: Call, message: bytes) -> Sliced[None]:
-        commits = self._store.commits
+        commits = self._tenant.commits
         refuse_if_full(commits)
         try:
             parts = yield from self._respond(message)
@@ -69,14 +71,14 @@ class Applied(Handler):
             commits.then(call, partial(call.reply_parts, parts), replies.size_of(parts))
 
 
-def finish_in_turn(store: Store, call: Call) -> None:
+def finish_in_turn(tenant: Tenant, call: Call) -> None:
     """Ends a stream, after the replies to all that it has sent."""
 
     def finish() -> Sliced[None]:
-        store.commits.then(call, call.finish)
+        tenant.commits.then(call, call.finish)
         yield from ()
 
-    store.applier.submit(call, finish())
+    tenant.applier.submit(call, finish())
 
 
 def refuse_if_full(commits: Commits) -> None:
@@ -85,9 +87,9 @@ def refuse_if_full(commits: Commits) -> None:
         raise EtcdError.TOO_MANY_REQUESTS.exception()
 
 
-def confirmed(store: Store, handler: Handler) -> Handler:
+def confirmed(tenant: Tenant, handler: Handler) -> Handler:
     """For what reads committed state. With a shared journal, it must first be sure that we still lead."""
-    return _Confirmed(store.commits, handler) if store.journal.is_shared else handler
+    return _Confirmed(tenant.commits, handler) if tenant.is_shared else handler
 
 
 class Wrapper(Handler):

@@ -10,10 +10,10 @@ from meganode.etcd import etcd_pb2 as pb
 from meganode.rpc.server import Handler
 from meganode.store.core import Store
 from meganode.store.formats_pb2 import Peer
-from meganode.store.mvcc._keyspace import Keyspace
 from meganode.store.server import Services
 from meganode.store.server.handlers import at_once
 from meganode.store.server.maintenance import ETCD_CLUSTER_VERSION, ETCD_VERSION
+from meganode.store.snapshot.replicas import Replicas
 
 _STALLED_S = 10.0
 
@@ -75,8 +75,9 @@ class MemberStatus:
     leader_id: int = 0  # 0 while no leader is known to be alive
     leader_changes: int = 0
     members: list[Peer] = field(default_factory=list)
-    services: Services | None = None  # the leader's
-    keyspace: Keyspace | None = None  # once a snapshot is loaded
+    store: Store | None = None  # the leader's
+    services: Services | None = None  # those of the leader's root
+    replicas: Replicas | None = None  # once a snapshot is loaded
     position: int = 0  # the end of the journal, as a standby last saw it
     applied_position: int = 0  # how far a standby has applied the journal
     volatile_prefixes: tuple[bytes, ...] = ()
@@ -88,12 +89,13 @@ class MemberStatus:
             raise RuntimeError(f"a member cannot go from {self.role.name} to {role.name}")
         self.role, self.me.can_lead = role, role is not Role.LOADING
         if role is Role.STEPPING_DOWN:
-            self.services, self.leader_id = None, 0
+            self.store, self.services, self.leader_id = None, None, 0
         elif role is Role.LOADING:
-            self.keyspace = None
+            self.replicas = None
 
     def lead(self, store: Store) -> Services:
-        self.services, self.keyspace, self.leader_id = Services(store), store.keyspace, self.me.id
+        self.store, self.services, self.replicas = store, Services(store.root), store.replicas
+        self.leader_id = self.me.id
         store.committer.on_synced = lambda seconds: self.on_synced(seconds)
         self.become(Role.LEADER)
         return self.services
@@ -126,11 +128,11 @@ class MemberStatus:
 
     @property
     def is_full(self) -> bool:
-        return self.services is not None and self.services.store.quota.alarm
+        return self.store is not None and self.store.root.quota.alarm
 
     @property
     def is_stalled(self) -> bool:
-        return self.services is not None and self.services.store.committer.waited_s >= _STALLED_S
+        return self.store is not None and self.store.committer.waited_s >= _STALLED_S
 
     def readiness(self) -> dict[str, str]:
         """etcd's checks and then our own, each with why it fails, or with ""."""
@@ -151,9 +153,10 @@ class MemberStatus:
         )
 
     def _status(self, _request: pb.StatusRequest) -> pb.StatusResponse:
-        live_bytes = self.keyspace.live_bytes if self.keyspace else 0
+        keyspace = self.replicas.root.keyspace if self.replicas else None
+        live_bytes = keyspace.live_bytes if keyspace else 0
         status = pb.StatusResponse(
-            header=self._header(self.keyspace.committed if self.keyspace else 0),
+            header=self._header(keyspace.committed if keyspace else 0),
             version=ETCD_VERSION,
             storageVersion=ETCD_CLUSTER_VERSION,
             dbSize=live_bytes,
@@ -165,8 +168,8 @@ class MemberStatus:
             raftAppliedIndex=self.applied_position,
             volatile_prefixes=self.volatile_prefixes,
         )
-        if self.services:
-            status.raftIndex = status.raftAppliedIndex = self.services.store.journal.position
+        if self.store:
+            status.raftIndex = status.raftAppliedIndex = self.store.journal.position
         if not self.leader_id:
             status.errors.append("etcdserver: no leader")
         status.errors.extend(self.failures)

@@ -14,6 +14,7 @@ from meganode.store.mvcc._kinds import Kind
 from meganode.store.server import Services
 from meganode.store.server.maintenance import ETCD_CLUSTER_VERSION, ETCD_VERSION
 from meganode.store.server.member_status import MemberStatus
+from meganode.store.tenant import Tenant
 
 _SYNC_BUCKETS_S = [0.000125 * 2**power for power in range(17)]
 
@@ -36,10 +37,10 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_member()
         yield from self._by_method()
-        if services := self._member.services:
-            yield from self._gauges(services)
-            yield from self._counters(services)
-            yield from self._by_kind(services.store)
+        if (store := self._member.store) and (services := self._member.services):
+            yield from self._gauges(store, services)
+            yield from self._counters(store, services)
+            yield from self._by_kind(services.tenant)
         for name, label, version in (
             ("etcd_server_version", "server_version", ETCD_VERSION),
             ("etcd_cluster_version", "cluster_version", ETCD_CLUSTER_VERSION.rpartition(".")[0]),
@@ -61,31 +62,31 @@ class Metrics(Collector):
             yield GaugeMetricFamily(name, meaning, value)
         yield CounterMetricFamily("etcd_server_leader_changes_seen", "Leaders seen.", member.leader_changes)
 
-    def _gauges(self, services: Services) -> Iterator[Metric]:
-        store, keyspace, snapshots = services.store, services.store.keyspace, services.store.snapshots
+    def _gauges(self, store: Store, services: Services) -> Iterator[Metric]:
+        tenant, keyspace, snapshots = services.tenant, services.tenant.keyspace, store.snapshots
         for name, meaning, value in (
-            ("etcd_server_proposals_pending", "Replies that wait for the journal.", len(store.commits)),
+            ("etcd_server_proposals_pending", "Replies that wait for the journal.", len(tenant.commits)),
             ("etcd_server_proposals_committed_total", "The committed revision.", keyspace.committed),
             ("etcd_server_proposals_applied_total", "The committed revision.", keyspace.committed),
-            ("etcd_server_quota_backend_bytes", "The limit on live data.", store.quota.limit_bytes),
+            ("etcd_server_quota_backend_bytes", "The limit on live data.", tenant.quota.limit_bytes),
             ("etcd_mvcc_db_total_size_in_bytes", "Live data, as the quota counts it.", keyspace.live_bytes),
             ("etcd_mvcc_db_total_size_in_use_in_bytes", "The same: nothing fragments.", keyspace.live_bytes),
-            ("etcd_debugging_mvcc_keys_total", "Keys that exist.", store.key_count),
+            ("etcd_debugging_mvcc_keys_total", "Keys that exist.", tenant.key_count),
             ("etcd_debugging_mvcc_current_revision", "The committed revision.", keyspace.committed),
             ("etcd_debugging_mvcc_compact_revision", "The last compaction.", max(keyspace.compacted, 0)),
             ("etcd_debugging_mvcc_watch_stream_total", "Open watch streams.", services.watch.streams),
-            ("etcd_debugging_mvcc_watcher_total", "Watchers.", store.hub.watcher_count),
-            ("etcd_debugging_mvcc_slow_watcher_total", "Watchers that are behind.", len(store.hub.unsynced)),
-            ("meganode_store_history_budget_bytes", "The budget for history.", store.settings.history_bytes),
+            ("etcd_debugging_mvcc_watcher_total", "Watchers.", tenant.hub.watcher_count),
+            ("etcd_debugging_mvcc_slow_watcher_total", "Watchers that are behind.", len(tenant.hub.unsynced)),
+            ("meganode_store_history_budget_bytes", "The budget for history.", tenant.settings.history_bytes),
             ("meganode_store_journal_bytes", "Journal written since the last snapshot.", store.journal.size),
             ("meganode_store_disk_bytes", "The journal and the snapshot together.", snapshots.disk_bytes),
-            ("meganode_store_leases", "Leases that have not expired.", len(store.leases.ttls)),
+            ("meganode_store_leases", "Leases that have not expired.", len(tenant.leases.ttls)),
         ):
             yield GaugeMetricFamily(name, meaning, value)
 
-    def _counters(self, services: Services) -> Iterator[Metric]:
-        store, kv, kinds = services.store, services.kv, services.store.keyspace.kinds.all
-        refused, snapshots = store.commits.refused, store.snapshots
+    def _counters(self, store: Store, services: Services) -> Iterator[Metric]:
+        tenant, kv, kinds = services.tenant, services.kv, services.tenant.keyspace.kinds.all
+        refused, snapshots = tenant.commits.refused, store.snapshots
         started = self._server.started()
         ranges = started["/etcdserverpb.KV/Range"] + started["/etcdserverpb.KV/RangeStream"]
         for name, meaning, value in (
@@ -100,11 +101,11 @@ class Metrics(Collector):
         ):
             yield CounterMetricFamily(name, meaning, value)
 
-    def _by_kind(self, store: Store) -> Iterator[Metric]:
-        hub = store.hub
+    def _by_kind(self, tenant: Tenant) -> Iterator[Metric]:
+        hub = tenant.hub
         watchers: Counter[Kind] = Counter()
         for bounds, watched in hub.ranges.items():
-            for kind in store.keyspace.kinds.within(*bounds):
+            for kind in tenant.keyspace.kinds.within(*bounds):
                 watchers[kind] += len(watched.watchers)
         lag: Counter[Kind] = Counter()
         for watcher in hub.unsynced:
@@ -122,7 +123,7 @@ class Metrics(Collector):
         for name, meaning, read in readings:
             make = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = make(f"meganode_store_kind_{name}", meaning, labels=["kind"])
-            for kind in store.keyspace.kinds.all:
+            for kind in tenant.keyspace.kinds.all:
                 family.add_metric([kind.prefix.decode(errors="backslashreplace") or "other"], read(kind))
             yield family
 

@@ -26,7 +26,7 @@ async def serve_standalone(
     started = time.monotonic()
     with contextlib.closing(Directory(data_dir)) as disk:
         store = await standalone.open_store(disk, settings, REAL_CLOCK, SystemRandom())
-        keyspace, metadata = store.keyspace, store.metadata
+        keyspace, metadata = store.root.keyspace, store.root.metadata
         me = Peer(id=metadata.member_id, name=listeners.name)
         member = MemberStatus(me, settings.quota_bytes, metadata.cluster_id, metadata.term, leader_changes=1)
         services = member.lead(store)

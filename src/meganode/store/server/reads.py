@@ -13,12 +13,12 @@ from meganode.etcd.errors import EtcdError
 from meganode.etcd.etcd_pb2 import RangeKeysRequest, RangeRequest, RangeResponse, RangeStreamResponse
 from meganode.rpc.server import Call, Handler
 from meganode.rpc.status import RpcError
-from meganode.store.core import Store
 from meganode.store.mvcc import _reading, ranges, replies, validation
 from meganode.store.mvcc._kinds import newest_discarded
 from meganode.store.mvcc.bounds import Bounds, bounds_of, prefix_end
 from meganode.store.mvcc.retention import Hold, readable_from
 from meganode.store.mvcc.slices import Sliced
+from meganode.store.tenant import Tenant
 
 GATHERED_BYTES_MAX = 4 << 30
 LONG_READS_MAX = 4096
@@ -40,10 +40,10 @@ class _Read:
 
 
 class Reads:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._keyspace = store.keyspace
-        self._ranges = ranges.Ranges(store.keyspace)
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+        self._keyspace = tenant.keyspace
+        self._ranges = ranges.Ranges(tenant.keyspace)
         self._waiting: deque[_Read] = deque()
         self._paused: dict[Call, _Read] = {}  # streams whose clients are behind
         self._gathered_bytes = 0
@@ -52,7 +52,7 @@ class Reads:
         validation.check_range(request)
         bounds = bounds_of(request.key, request.range_end)
         revision = self.revision_to_read(request.revision, bounds)
-        head = self._store.encoded_header(self._keyspace.committed)
+        head = self._tenant.encoded_header(self._keyspace.committed)
 
         def work() -> Sliced[list[bytes]]:
             parts = yield from self._ranges.read(request, revision)
@@ -66,7 +66,7 @@ class Reads:
         validation.check_range_stream(request)
         bounds = bounds_of(request.key, request.range_end)
         revision = self.revision_to_read(request.revision, bounds)
-        head = self._store.encoded_header(self._keyspace.committed)
+        head = self._tenant.encoded_header(self._keyspace.committed)
 
         def send(records: bytes) -> None:
             if revision < self._keyspace.compacted:
@@ -105,7 +105,7 @@ class Reads:
         revision = self.revision_to_read(request.revision, (request.prefix, prefix_end(request.prefix)))
         records, done = _reading.look_up(self._keyspace, request.prefix, request.keys[:], revision)
         tail = RangeResponse(count=done, more=done < len(request.keys)).SerializeToString()
-        call.reply_parts([self._store.encoded_header(self._keyspace.committed), records, tail])
+        call.reply_parts([self._tenant.encoded_header(self._keyspace.committed), records, tail])
 
     def revision_to_read(self, asked: int, bounds: Bounds) -> int:
         keyspace = self._keyspace
@@ -134,18 +134,20 @@ class Reads:
     def pin(self, bounds: Bounds, revision: int) -> None:
         """Keeps the revision readable for a while, for a list's next page or the watch that follows it."""
         # The pages of one list differ only in where they start.
-        self._store.retention.pin((bounds[1], revision), Hold(self._keyspace.kinds.within(*bounds), revision))
+        self._tenant.retention.pin(
+            (bounds[1], revision), Hold(self._keyspace.kinds.within(*bounds), revision)
+        )
 
     def hold(self, call: Call, bounds: Bounds, revision: int) -> None:
         """Keeps the revision readable until the call ends, through any compaction."""
-        self._store.retention.readers[call] = Hold(self._keyspace.kinds.within(*bounds), revision)
+        self._tenant.retention.readers[call] = Hold(self._keyspace.kinds.within(*bounds), revision)
 
     def release(self, call: Call) -> None:
-        self._store.retention.readers.pop(call, None)
+        self._tenant.retention.readers.pop(call, None)
 
     def check_hold(self, call: Call) -> None:
         """Raises if the revision was trimmed anyway, as it is once history is several times its budget."""
-        kinds, revision = self._store.retention.readers[call]
+        kinds, revision = self._tenant.retention.readers[call]
         if newest_discarded(kinds) > revision:
             raise EtcdError.COMPACTED.exception()
 

@@ -8,10 +8,10 @@ from meganode.etcd.errors import EtcdError
 from meganode.etcd.sieve import Sieve
 from meganode.rpc.server import Call, Handler
 from meganode.runtime.clock import Timer
-from meganode.store.core import Store
 from meganode.store.mvcc import replies
 from meganode.store.mvcc.retention import watchable_from
 from meganode.store.mvcc.validation import parse
+from meganode.store.tenant import Tenant
 from meganode.store.watch import _events
 from meganode.store.watch.hub import WATCHERS_MAX, SyncQueue, Watcher, WatcherState
 
@@ -25,13 +25,13 @@ _FRAGMENT = pb.WatchResponse(fragment=True).SerializeToString()
 class WatchService(Handler):
     """A stream's watches go on after the client has closed its side of it."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, tenant: Tenant) -> None:
         super().__init__(client_streaming=True)
-        self._store = store
+        self._tenant = tenant
         self.streams = 0
 
     def on_open(self, call: Call) -> int:
-        call.state = _Stream(self._store, call)
+        call.state = _Stream(self._tenant, call)
         self.streams += 1
         return 0
 
@@ -61,9 +61,9 @@ class _PartialRevision:
 
 
 class _Stream:
-    def __init__(self, store: Store, call: Call) -> None:
-        self._store = store
-        self._hub = store.hub
+    def __init__(self, tenant: Tenant, call: Call) -> None:
+        self._tenant = tenant
+        self._hub = tenant.hub
         self._call = call
         self._loop = asyncio.get_running_loop()
         self._watchers: dict[int, Watcher] = {}
@@ -104,7 +104,7 @@ class _Stream:
         watcher = Watcher(request.watch_id or self._unused_id(), request, self._on_events, self._sync_queue)
         self._watchers[watcher.id] = watcher
         self._hub.add(watcher)
-        self._store.commits.watched = True
+        self._tenant.commits.watched = True
         if request.progress_notify:
             self._wanting_progress.add(watcher)
             self._progress_timer = self._progress_timer or self._start_progress_timer()
@@ -143,7 +143,7 @@ class _Stream:
         if self._partial and self._partial.watcher is watcher:
             self._partial = None
         self._hub.set_state(watcher, WatcherState.CANCELED)
-        self._store.commits.watched = self._hub.watcher_count > 0
+        self._tenant.commits.watched = self._hub.watcher_count > 0
 
     # Events
 
@@ -181,7 +181,7 @@ class _Stream:
 
     def _read_slice(self, watcher: Watcher) -> bool:
         """Returns whether the watcher has no more to read, because it is synced or cancelled."""
-        keyspace, kinds = self._store.keyspace, self._hub.kinds_of(watcher)
+        keyspace, kinds = self._tenant.keyspace, self._hub.kinds_of(watcher)
         if watcher.next_revision < (oldest := watchable_from(keyspace, kinds)):
             self._cancel_as_compacted(watcher, oldest)
             return True
@@ -209,9 +209,9 @@ class _Stream:
 
     def _send_events(self, watcher: Watcher, parts: list[bytes]) -> None:
         watcher.was_active = True
-        head = self._store.encoded_header(self._hub.dispatched) + watcher.encoded_id
+        head = self._tenant.encoded_header(self._hub.dispatched) + watcher.encoded_id
         if watcher.fragment:
-            room = self._store.settings.request_bytes_max - len(head) - len(_FRAGMENT) - 1
+            room = self._tenant.settings.request_bytes_max - len(head) - len(_FRAGMENT) - 1
             if replies.size_of(parts) > room:
                 *fragments, last = (
                     piece for part in parts if part for piece in _events.split(part, max(room, 0))
@@ -228,7 +228,7 @@ class _Stream:
         return watcher.state is WatcherState.SYNCED and watcher.start_revision <= self._hub.dispatched
 
     def _start_progress_timer(self) -> Timer:
-        return self._store.clock.call_later(self._store.settings.progress_interval_s, self._report_progress)
+        return self._tenant.clock.call_later(self._tenant.settings.progress_interval_s, self._report_progress)
 
     def _report_progress(self) -> None:
         self._progress_timer = self._start_progress_timer()
@@ -242,5 +242,5 @@ class _Stream:
         return self._call.queued_bytes() < QUEUED_BYTES_MAX
 
     def _send(self, response: pb.WatchResponse, revision: int | None = None) -> None:
-        response.header.CopyFrom(self._store.header(self._hub.dispatched if revision is None else revision))
+        response.header.CopyFrom(self._tenant.header(self._hub.dispatched if revision is None else revision))
         self._call.send(response.SerializeToString())

@@ -1,13 +1,11 @@
-"""The state that a snapshot and the journal after it describe, and what to do if some of it was lost."""
+"""One keyspace as a snapshot and the journal describe it, and what to do if some of it was lost."""
 
 import asyncio
-import logging
 from random import Random
 
 from meganode.runtime.clock import Clock
-from meganode.store.formats_pb2 import Manifest, Metadata
-from meganode.store.journal import Journal
-from meganode.store.journal.committer import split_batch
+from meganode.store.formats_pb2 import BatchHeader, Manifest, Metadata, TenantChange
+from meganode.store.journal.changes import ROOT_ID
 from meganode.store.journal.disk import Files
 from meganode.store.journal.frames import CorruptionError
 from meganode.store.mvcc._keyspace import Keyspace
@@ -18,8 +16,6 @@ from meganode.store.mvcc.retention import Retention
 from meganode.store.settings import Settings
 from meganode.store.snapshot import snapshot_files
 
-_log = logging.getLogger(__name__)
-
 
 def new_metadata(random: Random) -> Metadata:
     return Metadata(
@@ -28,14 +24,26 @@ def new_metadata(random: Random) -> Metadata:
 
 
 class Replica:
-    def __init__(self, settings: Settings, clock: Clock, random: Random) -> None:
+    def __init__(self, settings: Settings, clock: Clock, random: Random, keyspace_id: int = ROOT_ID) -> None:
+        self.id = keyspace_id
         self.settings = settings
         self.clock = clock
         self.keyspace = Keyspace(settings.unsaved_prefixes)
         self.leases = Leases(self.keyspace, clock.monotonic, random)
         self.retention = Retention(self.keyspace, settings.history_bytes, clock.monotonic)
         self.metadata = new_metadata(random)
-        self.position = 0
+
+    @property
+    def key_count(self) -> int:
+        return sum(kind.keys for kind in self.keyspace.kinds.all)
+
+    @property
+    def has_keys(self) -> bool:
+        """The compactor's key does not count, since a restore or a restart may add it to an empty store."""
+        return self.key_count > bool(self.keyspace.get(COMPACTOR_KEY, self.keyspace.revision))
+
+    def configure(self, settings: Settings) -> None:
+        self.settings, self.retention.budget_bytes = settings, settings.history_bytes
 
     async def load_snapshot(self, files: Files, manifest: Manifest) -> None:
         keyspace = self.keyspace
@@ -43,36 +51,27 @@ class Replica:
         for entry in manifest.kinds:
             kind = keyspace.kinds.named(entry.prefix)  # kinds beyond the limit all share `other`
             changed[kind] = max(entry.changed, changed.get(kind, 0))
-        for entry in manifest.kinds:
+        for entry in snapshot_files.own_files(manifest):
             async for place, records in snapshot_files.stream_records(files, entry):
-                await self._load(records, place, as_history=False)
+                await self.load(records, place, as_history=False)
         for kind in keyspace.kinds.all:
             kind.changed = kind.discarded = changed.get(kind, manifest.metadata.revision)
         self.leases.load(manifest.leases)
         self._adopt(manifest.metadata)
-        self.position = manifest.position
 
-    async def catch_up(self, journal: Journal) -> None:
-        try:
-            await self._replay(journal)
-        finally:
-            self.keyspace.finish_loading()
+    async def apply(self, change: BatchHeader | TenantChange, records: bytes, place: str) -> None:
+        """Its part of one batch. The keyspace's `finish_loading` must follow the last."""
+        await self.load(records, place, as_history=True)
+        self.leases.load(change.leases)
+        self.keyspace.committed = self.keyspace.revision
+        if change.HasField("metadata"):
+            self._adopt(change.metadata)
+        if self.retention.is_due() or change.HasField("metadata"):
+            while self.retention.step(self.keyspace.revision):
+                await asyncio.sleep(0)
 
-    async def _replay(self, journal: Journal) -> None:
-        async for position, place, batch in journal.replay(self.position):
-            header, records = split_batch(batch)
-            await self._load(records, place, as_history=True)
-            self.leases.load(header.leases)
-            self.keyspace.committed = self.keyspace.revision
-            if header.HasField("metadata"):
-                self._adopt(header.metadata)
-            self.position = position
-            if self.retention.is_due() or header.HasField("metadata"):
-                while self.retention.step(self.keyspace.revision):
-                    await asyncio.sleep(0)
-
-    def account_for_losses(self, lost_tail: bool) -> None:
-        """Makes clients relist whatever may have gone, and never hands out a revision twice."""
+    def account_for_losses(self, lost_tail: bool) -> str:
+        """Makes clients relist whatever may have gone, which it names, and never reuses a revision."""
         keyspace, metadata = self.keyspace, self.metadata
         volatile = list(metadata.volatile_prefixes)
         any_key_lost = (
@@ -82,7 +81,7 @@ class Replica:
             or (bool(volatile) and volatile != self.settings.unsaved_prefixes)
         )
         if not any_key_lost and not volatile:
-            return
+            return ""
         # A watcher that had seen everything resumes one above the ceiling, and must be refused too.
         keyspace.revision = max(keyspace.revision, metadata.revision_ceiling) + 2
         if lost_tail:
@@ -92,23 +91,19 @@ class Replica:
         for kind in keyspace.kinds.all:
             if kind.is_volatile:
                 kind.discarded = keyspace.revision - 1
-        _log.warning(
-            "%s may have been lost: going on from revision %d, and clients will relist",
-            "keys of any kind" if any_key_lost else "volatile keys",
-            keyspace.revision,
-        )
         # kube-apiserver panics if this key, which it once wrote, has gone.
         may_have_gone = any_key_lost or keyspace.kinds.is_volatile(COMPACTOR_KEY)
         if may_have_gone and not keyspace.get(COMPACTOR_KEY, keyspace.revision):
             keyspace.put(COMPACTOR_KEY, b"0")
         keyspace.committed = keyspace.end_txn()
+        return "keys of any kind" if any_key_lost else "volatile keys"
 
     def _adopt(self, metadata: Metadata) -> None:
         self.metadata = Metadata.FromString(metadata.SerializeToString())
         self.keyspace.committed = self.keyspace.revision = max(self.keyspace.revision, metadata.revision)
         self.keyspace.compacted = metadata.compacted
 
-    async def _load(self, records: bytes, place: str, as_history: bool) -> None:
+    async def load(self, records: bytes, place: str, as_history: bool) -> None:
         offset = 0
         while offset < len(records):
             if offset:

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from meganode.store.formats_pb2 import KindFile, Manifest
 from meganode.store.journal.disk import Files
-from meganode.store.journal.frames import CorruptionError, Framer, FrameReader, Magic
+from meganode.store.journal.frames import CorruptionError, Framer, FrameReader, Magic, version_for
 
 FRAMES_PER_STEP = 8
 
@@ -42,6 +42,15 @@ class RecordsWriter:
         self._unsynced_bytes += len(data)
 
 
+def own_files(manifest: Manifest) -> list[KindFile]:
+    """Those of one keyspace."""
+    return [entry for entry in (*manifest.kinds, manifest.small_kinds) if entry.name]
+
+
+def all_files(manifest: Manifest) -> list[KindFile]:
+    return [entry for each in (manifest, *manifest.tenants) for entry in own_files(each)]
+
+
 def read_records(files: Files, entry: KindFile) -> Iterator[tuple[str, bytes]]:
     """Each frame of a kind's file, with where it lies."""
     with _open(files, entry.name) as file:
@@ -70,7 +79,8 @@ async def verify_records(files: Files, entry: KindFile) -> None:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     framer = Framer()
-    return framer.header(Magic.MANIFEST) + framer.frame(manifest.SerializeToString())
+    header = framer.header(Magic.MANIFEST, version_for(has_tenants=bool(manifest.tenants)))
+    return header + framer.frame(manifest.SerializeToString())
 
 
 def read_manifest(files: Files, name: str) -> Manifest:
