@@ -5,7 +5,7 @@ import re
 import subprocess
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -117,10 +117,10 @@ def _refusal_of_secret(secrets: Sequence[Manifest], stdout: str, stderr: str) ->
     return (refused or secrets)[0].error(f"kubectl refused it: {causes}")
 
 
-def find_unfinished(get: Get) -> str | None:
+def find_unfinished(get: Get, kinds: Iterable[str] = tuple(_CONTROLLERS)) -> str | None:
     """Describes a controller that is still short of running pods, or a pod that is pending."""
-    for kind, path in _CONTROLLERS.items():
-        for controller in items(get, path):
+    for kind in kinds:
+        for controller in items(get, _CONTROLLERS[kind]):
             if not is_satisfied(kind, controller):
                 return f"{kind} {_key(controller)} is short of running pods"
     return explain_pending(get)

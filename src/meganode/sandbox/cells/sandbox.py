@@ -27,6 +27,8 @@ from meganode.sandbox.settings import Settings, resumed
 
 _STEP_INTERVAL_S = 0.1
 _CONNECT_TIMEOUT_S = 120
+# The parent's ReplicaSets only record revisions, and have no status.
+_WORKLOADS = ("Deployment", "Job")
 # `cells serve` is started again when it ends, as its Deployment would be, unless it keeps ending.
 _RELAUNCHES_MAX, _RELAUNCHES_PERIOD_S = 10, 60
 
@@ -183,8 +185,8 @@ class CellsSandbox(Sandbox):
     def _unfinished_by_controllers(self) -> str | None:
         """The parent's workloads, and then what the user has applied to a cell itself."""
         try:
-            planes = (self.plane, *self._live_planes)
-            return next(filter(None, (workloads.find_unfinished(each.get) for each in planes)), None)
+            in_cells = (workloads.find_unfinished(each.get) for each in self._live_planes)
+            return workloads.find_unfinished(self.plane.get, _WORKLOADS) or next(filter(None, in_cells), None)
         except ConnectionError as error:
             return str(error)
 
