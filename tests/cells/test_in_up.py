@@ -13,7 +13,7 @@ from meganode.sandbox.supervisor.processes import MEGANODE
 from tests.support.kube.cluster import Kubectl, eventually, is_gone
 from tests.support.sandbox.up import running_up
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 GPU = "nvidia.com/gpu"
 POOLS = [{"name": "cpu", "count": 4}, {"name": "gpu", "count": 4, "gpus": 1}]
