@@ -4,7 +4,7 @@ from meganode.cells import names
 from meganode.kube.types import kinds
 from tests.support.cells.stand_ins import BAD_IMAGE
 from tests.support.cells.web import KEY, REVISION, running
-from tests.support.cells.workloads import IMAGE
+from tests.support.cells.workloads import IMAGE, deployment
 from tests.support.loops import on_asyncio
 
 NEW = "example.com/app:2"
@@ -167,3 +167,15 @@ async def test_losing_the_status_and_the_history_spreads_no_bad_template():
         parent.edit(kinds.DEPLOYMENTS, KEY, lambda one: one.ClearField("status"), status=True)
         await web.halted()
         assert (web.pods(), web.images()["b"]) == (before, IMAGE)
+
+
+@on_asyncio
+async def test_a_wave_passes_a_cell_that_has_refused_the_deployment_altogether():
+    async with running(6) as web:
+        web.rig.add_cell("c", 1).apply(deployment("web", 0))
+        await web.rig.advance(5)
+        web.scale(8)
+        await web.rig.until(lambda: "c=" in web.get().metadata.annotations[names.SHARES])
+        web.set_image(NEW)
+        await web.rolled_out()
+        assert (web.images(), sum(web.spread().values())) == ({"a": NEW, "b": NEW, "c": IMAGE}, 8)

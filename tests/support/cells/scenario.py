@@ -131,7 +131,7 @@ class Scenario:
         """A wave halts when its cell is lost. The user ends that by pausing the rollout and resuming it."""
         for key, found in self.rig.parent.all(kinds.DEPLOYMENTS).items():
             wave = state_of(found).wave
-            paused = not found.spec.paused and bool(wave) and wave.halted.endswith("which was lost")
+            paused = not found.spec.paused and bool(wave) and "lost" in wave.halted
             if paused != found.spec.paused:
                 self.rig.parent.edit(
                     kinds.DEPLOYMENTS, key, lambda one, to=paused: setattr(one.spec, "paused", to)

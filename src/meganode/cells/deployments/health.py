@@ -68,8 +68,9 @@ def track_progress(state: State, cells: Observations, now: float) -> None:
 def stuck(name: str, state: State, cells: Observations, deadline_s: float, now: float) -> Stuck | None:
     """Whether the cell cannot start its whole share, for a reason that another cell may not have."""
     share, cell = state.shares[name], cells[name]
-    # In a wave the template is the suspect, and moving its replicas would hide that.
-    if not cell.is_reachable or (state.wave and state.wave.cell == name):
+    # In a wave the template is the suspect, and moving its replicas would hide that. A cell with no copy
+    # runs nothing to judge it by, and may refuse any template.
+    if not cell.is_reachable or (state.wave and state.wave.cell == name and cell.copy):
         return None
     copy, pods, waited = current_copy(share, cell), cell.pods, waited_s(share, now)
     if waited < _SETTLING_S:

@@ -137,5 +137,5 @@ def _failing(share: Share, cell: Observation, patience_s: float, now: float) -> 
         return cell.pods.why_failing
     copy = health.current_copy(share, cell)
     if copy is None:
-        return cell.refusal
+        return cell.refusal if cell.copy else ""  # Then the replicas move, and the wave goes on.
     return "" if health.is_serving(share, cell) and copy.updated == copy.replicas else copy.halted
