@@ -87,6 +87,7 @@ def test_with_stock_programs(up):
     the_parent_has_no_more_rights_than_it_needs(up)
     a_gang_spans_the_cells(up)
     a_bad_image_stops_at_the_first_cell(up)
+    an_upgrade_that_breaks_a_cell_stops_at_the_first(up)
     a_lost_cells_share_moves_and_is_not_counted_twice(up)
 
 
@@ -160,6 +161,20 @@ def a_bad_image_stops_at_the_first_cell(up):
     up.parent("patch", "deployment/web", "-p", json.dumps({"spec": {"progressDeadlineSeconds": 600}}))
     up.parent("rollout", "undo", "deployment/web")
     eventually(lambda: images() == ["app:1", "app:1"] and up.shares("web") == [4, 4])
+
+
+def an_upgrade_that_breaks_a_cell_stops_at_the_first(up):
+    parent, first = f"--kubeconfig={up.cluster.kubeconfig}", up.cluster.cells["cell-1"]
+    script = 'exec "$@" fleet scale gpu 1 --dir="$0/cells/$MEGANODE_CELL"'
+    command = ["sh", "-c", script, up.cluster.directory, *MEGANODE]
+    result = run("cells", "upgrade", parent, "--health-timeout=1s", "--", *command)
+    assert result.returncode == 1
+    assert "halted at cell-1" in result.stderr and "3 nodes are Ready, and 4 were before" in result.stderr
+    status = json.loads(run("cells", "status", parent, "-ojson").stdout)
+    assert [(cell["cordoned"], cell["nodes"]) for cell in status["cells"]] == [(True, 3), (False, 4)]
+    assert status["upgrade"]["state"] == "Halted"
+    first.scale(2, "gpu")
+    assert run("cells", "uncordon", "cell-1", parent).returncode == 0
 
 
 def a_lost_cells_share_moves_and_is_not_counted_twice(up):

@@ -1,0 +1,1 @@
+"""What an operator does to cells: looks at them, drains them and upgrades them."""
