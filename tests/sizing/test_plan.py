@@ -15,6 +15,7 @@ from meganode.sizing import document
 from meganode.sizing.constants import CONSTANTS, Basis
 from meganode.sizing.limits import LIMITS
 from meganode.sizing.model import ROWS
+from meganode.sizing.parent import FORMULAS
 from meganode.sizing.plan import make_plan
 from meganode.sizing.units import Unit, show
 from tests.support.cli import meganode, refusal
@@ -95,6 +96,7 @@ def test_python_gives_each_printed_formula_the_printed_value():
 def test_every_constant_is_used_and_no_row_has_its_name():
     formulas = [formula for row in ROWS.values() for formula in row.formulas.values()]
     formulas += [f"{each.demand} {each.capacity}" for limits in LIMITS.values() for each in limits]
+    formulas += [each.text for each in FORMULAS.values()]
     assert set(CONSTANTS) <= set(re.findall(r"\w+", " ".join(formulas)))
     assert not CONSTANTS.keys() & ROWS.keys()
 
@@ -193,6 +195,22 @@ def test_cells_trade_api_servers_for_a_smaller_failure():
     assert plan.cells.stock.totals["cores"].value == pytest.approx(20 * cell.stock.figures["cores"].value)
     assert plan.stock.bottleneck.exceeded
     assert not plan.cells.stock.bottleneck.exceeded
+    assert plan.cells.meganode.figures["memory"].value == pytest.approx(cell.meganode.figures["memory"].value)
+
+
+def test_a_parent_does_not_grow_with_nodes_and_more_cells_make_a_loss_cheaper():
+    def parent(nodes, cells, **given):
+        return {
+            name: one.value
+            for name, one in make_plan({"nodes": nodes, **given}, cells=cells).cells.parent.items()
+        }
+
+    ten = parent(1e6, 10, cell_grace_period=30, cell_probe_delay=5, restart_pod_time=0.001)
+    assert (ten["share_lost"], ten["pods_lost"], ten["nodes_left"]) == (0.1, 100_000, 900_000)
+    assert ten["failover_time"] == 30 + 5 + 100
+    assert parent(1e7, 10)["serve_memory"] == ten["serve_memory"]
+    assert parent(1e6, 20)["failover_time"] < parent(1e6, 10)["failover_time"]
+    assert "failover_time" not in parent(1e6, 1)
 
 
 @pytest.mark.parametrize("given", [{"nodes": 1}, {"nodes": 1e9, "pods_per_node": 0, "api_servers": 2}])

@@ -37,7 +37,7 @@ def plan(
     machine_memory: Annotated[
         str | None, _option("SIZE", "Of a control-plane machine. [default: 768GiB]")
     ] = None,
-    cells: Annotated[str | None, _option("K", "Compare one cluster with K smaller ones.")] = None,
+    cells: Annotated[str | None, _option("K", "Also size K cells and their parent.")] = None,
     calibrate: Annotated[
         list[Path] | None, _option("FILE", "Take constants from `meganode bench NAME -o json`. Repeatable.")
     ] = None,

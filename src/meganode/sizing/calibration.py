@@ -18,6 +18,8 @@ _US = 1e-6
 _HOLD_NODES_MIN = 5000
 _INDEX_NODES_MIN = 100_000
 _BUSY_WRITES_PER_S = 500
+# A smaller gang of `bench cells` measures only round trips.
+_GANG_PODS_MIN = 1000
 
 _Report = dict[str, Any]
 # Names of constants, with their values.
@@ -58,7 +60,8 @@ def _read(file: Path) -> tuple[str, dict[str, float]]:
     )
     if reader is None:
         raise MeganodeError(
-            f"{file} is not from `meganode bench` store, scheduler, million, heartbeats, gateway or api"
+            f"{file} is not from `meganode bench` store, scheduler, million, heartbeats, gateway, "
+            "api or cells"
         )
     try:
         # A run too short for the kernel's accounting gives a cost of 0, which is no measurement.
@@ -195,6 +198,20 @@ def _api_hold(hold: _Report) -> _Findings:
         yield "controller_event_cpu", hold["held"]["cores"]["controller"] / hold["object_writes_per_s"]
 
 
+def _cells(report: _Report) -> _Findings:
+    """Those for a pod are upper bounds, since they include what does not grow with the gang."""
+    if report["faults"]:
+        raise MeganodeError("a run of `meganode bench cells` had a wrong result; repeat it")
+    idle, busy, failover = report["memory_at_all"], report["memory_with_gang"], report["failover"]
+    yield "serve_base_memory", idle["serve_bytes"] - report["cells"] * CONSTANTS["serve_cell_memory"].value
+    yield "parent_base_memory", busy["control_plane_bytes"]
+    yield "cell_probe_delay", failover["lost_s"] - failover["grace_period_s"]
+    if (pods := report["gang_pods"]) >= _GANG_PODS_MIN:
+        yield "serve_pod_memory", (busy["serve_bytes"] - idle["serve_bytes"]) / pods
+        yield "reserve_pod_time", report["reserved_s"] / pods
+        yield "restart_pod_time", (failover["running_s"] - failover["lost_s"]) / pods
+
+
 # Each benchmark, by a field that only its output has.
 _READERS: dict[str, Callable[[_Report], _Findings]] = {
     "many_keys": _store,
@@ -203,4 +220,5 @@ _READERS: dict[str, Callable[[_Report], _Findings]] = {
     "ceilings": _heartbeats,
     "behind_haproxy": _gateway,
     "costs": _api,
+    "gang_pods": _cells,
 }

@@ -18,6 +18,7 @@ from meganode.sizing.layout import (
     unbroken,
 )
 from meganode.sizing.model import ROWS, SECTIONS, Row
+from meganode.sizing.parent import FORMULAS
 from meganode.sizing.plan import Ceiling, Cells, Design, Figure, Plan
 from meganode.sizing.units import Unit, roughly, show
 
@@ -188,9 +189,37 @@ def _cells(plan: Plan, cells: Cells) -> list[Block]:
         Table(columns, "<>>>>", lines, "Formula"),
         Paragraph(
             "Nodes are lost to scheduling and repair when their control plane fails; their pods keep "
-            "running. No gang, affinity or Service spans cells. "
+            "running. No affinity or Service spans cells, and a gang does only under a parent. "
             + (f"To keep each within every limit, {' and '.join(needed)}. " if needed else "")
             + f"For one cell's flags, plan with `--nodes {cells.nodes_per_cell}`."
+        ),
+        *_each_cell(cells),
+        *_parent(plan, cells),
+    ]
+
+
+def _each_cell(cells: Cells) -> list[Block]:
+    lines = [
+        Line([label, *(_headline(each.figures.get(name)) for each in (cells.stock, cells.meganode))])
+        for name, label in _HEADLINES.items()
+    ]
+    return [
+        Heading(f"Each cell of {_nodes(cells.nodes_per_cell)}"),
+        Table(["", "Stock", _OURS], "<>>", lines),
+    ]
+
+
+def _parent(plan: Plan, cells: Cells) -> list[Block]:
+    lines = [
+        Line([FORMULAS[name].label, _headline(figure)], [f"`{name} = {_marked(plan, figure.formula)}`"])
+        for name, figure in cells.parent.items()
+    ]
+    return [
+        Heading("The parent, and losing a cell"),
+        Table(["", _OURS], "<>", lines, "Formula"),
+        Paragraph(
+            "The parent holds no nodes, so its size follows its cells and workloads. Times are for cells in "
+            "direct mode, with pods that start at once: kube-apiserver and real kubelets add their own."
         ),
     ]
 

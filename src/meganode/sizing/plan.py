@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from meganode.errors import MeganodeError
+from meganode.sizing import parent
 from meganode.sizing.constants import CONSTANTS, POD_LIFETIME_S, Basis, Constant
 from meganode.sizing.flags import Flags, flags_for
 from meganode.sizing.limits import LIMITS, Limit
@@ -52,6 +53,8 @@ class Design:
 @dataclass(frozen=True)
 class CellDesign:
     totals: dict[str, Figure]
+    # Of one cell.
+    figures: dict[str, Figure]
     bottleneck: Ceiling
     flags: Flags
 
@@ -63,6 +66,8 @@ class Cells:
     nodes_lost_to_one_failure: int
     stock: CellDesign
     meganode: CellDesign
+    # What `meganode cells serve` needs above them, and what losing one costs.
+    parent: dict[str, Figure]
 
 
 @dataclass(frozen=True)
@@ -126,9 +131,17 @@ def _cells(stock: Sheet, ours: Sheet, count: int) -> Cells:
     def design(whole: Sheet) -> CellDesign:
         cell = whole.resized(largest)
         totals = {name: _figure(cell, f"{count} * {name}", ROWS[name].unit) for name in _CELL_TOTALS}
-        return CellDesign(totals, _ceilings(cell)[0], flags_for(cell))
+        one = _design(cell)
+        return CellDesign(totals, one.figures, one.bottleneck, one.flags)
 
-    return Cells(count, largest, largest, design(stock), design(ours))
+    given = Constant(count, Unit.COUNT, Basis.GIVEN, "--cells")
+    fleet = Sheet({**ours.constants, "cells": given}, ours.side)
+    above = {
+        name: _figure(fleet, formula.text, formula.unit)
+        for name, formula in parent.FORMULAS.items()
+        if count > 1 or name not in parent.NEED_ANOTHER_CELL
+    }
+    return Cells(count, largest, largest, design(stock), design(ours), above)
 
 
 def _ceilings(sheet: Sheet) -> list[Ceiling]:

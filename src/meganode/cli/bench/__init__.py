@@ -4,6 +4,7 @@ import typer
 
 from meganode.cli.bench import (
     api,
+    cells,
     failover,
     fleet,
     gateway,
@@ -27,6 +28,7 @@ app.command()(gateway.gateway)
 app.command()(heartbeats.heartbeats)
 app.command()(fleet.fleet)
 app.command()(network.network)
+app.command()(cells.cells)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,0 +1,1 @@
+"""`meganode bench cells`: one gang over many cells, and what their parent needs."""
