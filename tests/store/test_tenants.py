@@ -1,6 +1,7 @@
 """Several keyspaces on one journal: what each keeps through restarts, snapshots, restores and power cuts."""
 
 import asyncio
+import weakref
 from dataclasses import replace
 from random import Random
 
@@ -15,7 +16,8 @@ from meganode.store.mvcc.quota import COMPACTOR_KEY
 from meganode.store.settings import Durability, Tenancy
 from meganode.store.snapshot.snapshot_files import all_files
 from tests.store.test_formats import EXPECTED, FORMATS, contents, disk_from
-from tests.support.loops import on_uvloop
+from tests.support.clock import FakeClock
+from tests.support.loops import on_asyncio, on_uvloop
 from tests.support.store import tiny_limits
 from tests.support.store.inner_store import guarded, inner_store, turns
 from tests.support.store.simulated_disk import SimulatedDisk
@@ -234,3 +236,93 @@ async def test_a_power_cut_leaves_each_tenant_at_a_moment_of_its_own_history(dur
                     then[name] if durability is Durability.FSYNC or (name in "rd" and then[name] == 2) else 0
                 )
                 assert await values(survivor, name) in history[first:]
+
+
+async def restore_keys(core, name, *keys):
+    with core.staging(5) as staged:
+        for key in keys:
+            await core.load(staged, records(key))
+        await core.replace(name, staged, [])
+
+
+@pytest.mark.parametrize(
+    "operation", [lambda core: restore_keys(core, "a", b"new"), lambda core: core.delete("a")]
+)
+@on_uvloop
+async def test_an_operator_may_hang_up_at_any_moment_and_what_is_served_is_what_a_crash_leaves(operation):
+    outcomes = []
+    for delay in range(40):
+        async with inner_store(tenants="ab") as store:
+            await store.as_tenant("a").put(b"old")
+            task = asyncio.create_task(operation(store.core))
+            await turns(delay)
+            task.cancel()
+            await asyncio.wait([task])
+            left = store.disk.after_power_loss()
+            outcomes.append(await values(store, "a") if "a" in store.core.tenants else {})
+            await store.as_tenant("b").put(b"goes on")
+        async with inner_store(left, tenants="ab") as survivor:
+            assert await values(survivor, "a") == outcomes[-1]
+        if not task.cancelled():
+            break
+    assert outcomes[0] == {b"old": b""} != outcomes[-1]
+
+
+@on_uvloop
+async def test_of_two_restores_at_once_neither_returns_while_the_old_keys_are_served():
+    async def restore_and_read(key, delay):
+        await turns(delay)
+        await restore_keys(store.core, "a", key)
+        assert b"old" not in await values(store, "a")
+
+    async with inner_store(tenants="a") as store:
+        for delay in range(12):
+            await store.as_tenant("a").put(b"old")
+            await asyncio.gather(restore_and_read(b"first", 0), restore_and_read(b"second", delay))
+        assert len(store.core.replicas.tenants) == 1
+
+
+@on_uvloop
+async def test_a_restore_with_an_impossible_revision_or_unreadable_leases_changes_nothing():
+    async with inner_store(tenants="a") as store:
+        await store.as_tenant("a").put(b"old")
+        with pytest.raises(ValueError, match="is not between"), store.core.staging(2**63 - 1):
+            pass
+        with pytest.raises(ValueError, match="unpack"), store.core.staging(5) as staged:
+            await store.core.replace("a", staged, [(7,)])
+    async with inner_store(store.disk, tenants="a") as store:
+        assert await values(store, "a") == {b"old": b""}
+
+
+@on_asyncio
+async def test_a_deleted_tenant_leaves_the_disk_though_the_store_stops_at_once():
+    clock = FakeClock()
+    async with inner_store(clock=clock, tenants="a") as store:
+        await store.as_tenant("a").put(b"k", b"secret")
+        await store.core.delete("a")
+    assert b"secret" in b"".join(store.disk.contents().values())
+    for snapshots in (1, 0):
+        async with inner_store(store.disk, clock, tenants="a") as store:
+            await clock.advance(1)
+            assert store.core.snapshots.taken == snapshots
+        assert b"secret" not in b"".join(store.disk.contents().values())
+
+
+@on_asyncio
+async def test_a_large_tenants_memory_is_freed_when_it_is_deleted(monkeypatch):
+    monkeypatch.setattr("meganode.store.core.UNCOLLECTED_BYTES_MAX", 1000)
+    clock = FakeClock()
+    async with inner_store(clock=clock, tenants="a") as store:
+        await store.as_tenant("a").put(b"k", bytes(2000))
+        replica = weakref.ref(store.core.tenants["a"].replica)
+        await store.core.delete("a")
+        await clock.advance(1)
+        assert replica() is None
+
+
+@on_uvloop
+async def test_adopt_as_may_stay_among_the_flags_after_that_tenant_is_deleted():
+    async with inner_store(disk_from(FORMATS / "v1" / "data"), tenants="ab", adopter="a") as store:
+        await store.core.delete("a")
+    async with inner_store(store.disk, tenants="b", adopter="a") as store:
+        assert list(store.core.tenants) == ["b"]

@@ -2,18 +2,24 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from functools import partial
 
 from meganode.etcd.errors import EtcdError
 from meganode.store.journal import Journal
-from meganode.store.journal.committer import Committer
+from meganode.store.journal.committer import Committer, JournalFailure
 from meganode.store.journal.frames import CorruptionError
 from meganode.store.settings import Tenancy
 from meganode.store.snapshot.replica import Replica
 from meganode.store.snapshot.replicas import Replicas
 from meganode.store.snapshot.snapshots import Snapshots, SnapshotStore
 from meganode.store.tenant import Tenant
+
+# So far below 2**63 that no revision, and no ceiling above it, can overflow.
+RESTORED_REVISION_MAX = 1 << 62
+UNCOLLECTED_BYTES_MAX = 64 << 20
 
 _TICK_S = 0.25
 _BUFFERED_SYNC_S = 1.0
@@ -29,8 +35,12 @@ class Store:
         self.settings, self.clock = replicas.settings, replicas.clock
         self._stopping = asyncio.Event()
         self._refuses_durable_writes = False
+        self._removing = asyncio.Lock()  # held by a deletion or a replacement until it is committed
+        self._uncollected_bytes = 0  # of the keyspaces that have been removed
         self.committer = Committer(journal, self.settings.revisions_reserved, self.clock)
         self.snapshots = Snapshots(replicas, self.committer, journal, snapshot_store)
+        # An earlier run may have ended before it took a deleted tenant's data off the disk.
+        self.snapshots.is_wanted = replicas.last_deletion > snapshot_store.latest.position
         self._all: dict[int, Tenant] = {}
         # With `--tenants` it holds no keys, and its metadata is the store's.
         self.root = self._serve(replicas.root)
@@ -107,18 +117,22 @@ class Store:
 
     async def delete(self, name: str) -> None:
         """Returns once the deletion is committed. The next snapshot takes the data off the disk."""
-        self._check_running()
-        if removed := self._remove_named(name):
-            self.tenants.pop(name, None)
-            self.on_tenant_changed(name)
-            await self.committer.flush()
-            removed.changes.abandon(EtcdError.STOPPED)
-            self.snapshots.is_wanted = True
+        async with self._removing:
+            self._check_running()
+            if removed := self._remove_named(name):
+                del self.tenants[name]
+                self.on_tenant_changed(name)
+                try:
+                    await self._commit()
+                finally:
+                    removed.changes.abandon(EtcdError.STOPPED)
 
     @contextlib.contextmanager
     def staging(self, revision: int) -> Iterator[Tenant]:
         """An empty keyspace to `load`, with keys of no later revision. It goes unless `replace` names it."""
         self._check_running()
+        if not 0 < revision <= RESTORED_REVISION_MAX:
+            raise ValueError(f"the revision {revision} is not between 1 and {RESTORED_REVISION_MAX}")
         staged = self._serve(self.replicas.add(""))
         staged.keyspace.committed = staged.keyspace.revision = revision
         staged.start()
@@ -127,7 +141,6 @@ class Store:
         finally:
             if not staged.name and not self._stopping.is_set():
                 self._remove(staged)
-                self.snapshots.is_wanted = True
 
     async def load(self, staged: Tenant, records: bytes) -> None:
         """`records` are encoded as a RangeResponse's `kvs`. Raises ValueError if one is bad or repeated."""
@@ -138,34 +151,47 @@ class Store:
         if self._refuses_durable_writes:
             raise EtcdError.TOO_MANY_REQUESTS.exception()
         staged.load(records)
-        await self.committer.flush()
+        await self._commit()
 
     async def replace(self, name: str, staged: Tenant, leases: Iterable[tuple[int, int]]) -> int:
         """Makes the staged keyspace the tenant's, in the same commit as deletes the one that it had.
 
         Returns its revision. That is above all that the tenant has used, and compacted, so clients relist.
         """
-        self._check_running()
-        keyspace, old = staged.keyspace, self._remove_named(name)
-        if old:
-            # A watcher that had seen everything resumes one above the revision, and must be refused too.
-            keyspace.revision = max(keyspace.revision, old.keyspace.txn_revision + 2)
-        revision = keyspace.committed = keyspace.compacted = staged.metadata.compacted = keyspace.revision
-        staged.metadata.tenant = name
-        staged.leases.restore(leases)
-        staged.changes.note_metadata_change()
-        try:
-            # Until then the old keyspace answers reads, since a crash would bring it back.
-            await asyncio.shield(self.committer.flush())
-        finally:
-            if staged.replica.id in self._all:
-                staged.configure(self.replicas.settings_of(name))
-                self.tenants[name] = staged
-                self.on_tenant_changed(name)
+        async with self._removing:
+            self._check_running()
+            staged.leases.restore(leases)  # first, so that nothing is lost if it fails
+            keyspace, old = staged.keyspace, self._remove_named(name)
             if old:
-                old.changes.abandon(EtcdError.STOPPED)
-            self.snapshots.is_wanted = True
+                # A watcher that had seen everything resumes one above the revision, and must be refused too.
+                keyspace.revision = max(keyspace.revision, old.keyspace.txn_revision + 2)
+            revision = keyspace.committed = keyspace.compacted = staged.metadata.compacted = keyspace.revision
+            staged.metadata.tenant = name
+            staged.changes.note_metadata_change()
+            # Until the commit the old keyspace answers reads, since a crash would bring it back.
+            staged.commits.then(None, partial(self._take_over, staged))
+            try:
+                await self._commit()
+            finally:
+                if old:
+                    old.changes.abandon(EtcdError.STOPPED)
         return revision
+
+    def _take_over(self, staged: Tenant) -> None:
+        staged.configure(self.replicas.settings_of(staged.name))
+        self.tenants[staged.name] = staged
+        self.on_tenant_changed(staged.name)
+
+    async def _commit(self) -> None:
+        """Ends the commit even if its caller is cancelled, since an interrupted append stops the store."""
+        flush = asyncio.create_task(self.committer.flush())
+        try:
+            await asyncio.shield(flush)
+        except JournalFailure:
+            raise self.committer.stop_error.exception() from None
+        except asyncio.CancelledError:
+            await asyncio.shield(asyncio.gather(flush, return_exceptions=True))
+            raise
 
     def _serve(self, replica: Replica) -> Tenant:
         tenant = self._all[replica.id] = Tenant(replica, self.journal.is_shared, self.committer.note)
@@ -183,6 +209,8 @@ class Store:
         del self._all[tenant.replica.id], self.replicas.tenants[tenant.replica.id]
         tenant.applier.stop(EtcdError.STOPPED)
         tenant.changes.note_deletion()
+        self.snapshots.is_wanted = True
+        self._uncollected_bytes += tenant.keyspace.live_bytes + tenant.keyspace.history_bytes
 
     def _check_running(self) -> None:
         if self._stopping.is_set():
@@ -207,6 +235,10 @@ class Store:
         pause_s = _TICK_S
         while await self._pause(pause_s):
             pause_s = _TICK_S
+            if self._uncollected_bytes > UNCOLLECTED_BYTES_MAX and not self.snapshots.is_wanted:
+                # A tenant has cycles, and Python does not see the size of its keys, so it may never collect.
+                self._uncollected_bytes = 0
+                gc.collect()
             if self.snapshots.is_due(self.settings.snapshot_bytes):
                 try:
                     await self.snapshots.take()

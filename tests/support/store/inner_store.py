@@ -67,6 +67,11 @@ class InnerStore:
         self.core = await open_store(disk, settings, clock or _SetByHand(self), random, tenancy)
         return self._serving(self.core.root)
 
+    def of(self, core):
+        """Calls a store that something else runs."""
+        self.core = core
+        return self._serving(core.root)
+
     def as_tenant(self, name):
         return copy.copy(self)._serving(self.core.tenants[name])
 

@@ -153,12 +153,13 @@ class SimulatedMember:
         self.can_dial = self.is_listening = True
         self._member = Member(
             f"store-{number}",
-            Settings(),
+            cluster.settings,
             self.engine,
             lambda: self.storage,
             lambda url: _Channel(self, next(each for each in cluster.members if each.url == url)),
             Timing(ELECTION_S, cluster.clock),
             Random(cluster.random.random()),
+            cluster.tenancy,
         )
         self.status, self.proxy = self._member.status, self._member.proxy
         self.status.me.id, self.status.me.urls[:] = number, [self.url]
@@ -203,7 +204,8 @@ class SimulatedMember:
 
 
 class SimulatedCluster:
-    def __init__(self, seed):
+    def __init__(self, seed, settings):
+        self.settings, self.tenancy = settings, None  # for the members that are added from now on
         self.clock, self.random = FakeClock(), Random(seed)
         self.database, self.disk = Database(), SimulatedDisk(self.random)
         self.members = []
@@ -224,9 +226,9 @@ class SimulatedCluster:
 
 
 @contextlib.asynccontextmanager
-async def simulated_cluster(members=3, seed=0):
+async def simulated_cluster(members=3, seed=0, **settings):
     """The first member leads, and all are ready."""
-    cluster = SimulatedCluster(seed)
+    cluster = SimulatedCluster(seed, Settings(**settings))
     for _ in range(members):
         cluster.add_member()
         await cluster.clock.advance(ELECTION_S / 8)

@@ -25,6 +25,7 @@ class Replicas:
         self.tenants: dict[int, Replica] = {}
         self.adopted: Replica | None = None  # the tenant that was the root until this start
         self.position = 0
+        self.last_deletion = 0  # the position of the last batch that deleted a keyspace
 
     @property
     def all(self) -> list[Replica]:
@@ -65,6 +66,8 @@ class Replicas:
                 for change in header.tenants:
                     if change.adopts_root:
                         self._adopt_root(change.id)
+                    if change.deleted:
+                        self.last_deletion = position
                 changed.add(self.root)
                 await self.root.apply(header, records, place)
                 for change, loaded, records in tenants_parts(batch, header):
@@ -126,13 +129,13 @@ class Replicas:
     def _adopt(self, name: str) -> None:
         existing = self.named(name)
         if not self.root.has_keys:
-            if existing:
-                return  # an earlier start did it
+            if existing or self.root.metadata.adopted_as == name:
+                return  # an earlier start did it, though the tenant may have been deleted since
             raise MeganodeError(f"--adopt-as {name} finds no keys. Correct --data-dir, or leave the flag out")
         if existing:
             raise MeganodeError(f"--adopt-as {name} would replace that tenant's data; give another name")
         self.adopted = replica = self._adopt_root(self._unused_id())
-        replica.metadata.tenant = name
+        replica.metadata.tenant = self.root.metadata.adopted_as = name
         replica.configure(self.settings_of(name))
         _log.info("the %d keys that were here are now those of the tenant %s", replica.key_count, name)
 
