@@ -171,9 +171,10 @@ async def test_losing_the_status_and_the_history_spreads_no_bad_template():
 
 @on_asyncio
 async def test_a_wave_passes_a_cell_that_has_refused_the_deployment_altogether():
-    async with running(6) as web:
-        web.rig.add_cell("c", 1).apply(deployment("web", 0))
-        await web.rig.advance(5)
+    async with running(0, nodes={"a": 2, "b": 2, "c": 1}) as web:
+        web.rig.cells["c"].apply(deployment("web", 0))
+        # As no cell runs this image, the next wave begins with the smallest share.
+        web.set_image(BAD_IMAGE)
         web.scale(8)
         await web.rig.until(lambda: "c=" in web.get().metadata.annotations[names.SHARES])
         web.set_image(NEW)
