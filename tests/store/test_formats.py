@@ -112,13 +112,24 @@ async def test_a_shared_journal_and_its_snapshot_open_whole(version):
     await check_shared_journal(version, disk_from(FORMATS / version / "snapshots"))
 
 
-async def check_shared_journal(version, snapshots):
+async def follow(version, snapshots, tenancy=None):
+    """As a standby does. With no snapshots, it reads the journal from its first entry."""
     journal = SharedJournal(RecordedEngine(FORMATS / version / "engine"), 1, Random(0))
-    replicas = Replicas(Settings(), None, REAL_CLOCK, Random(0))
+    replicas = Replicas(Settings(), tenancy, REAL_CLOCK, Random(0))
     await journal.refresh()
-    await replicas.load_snapshot(snapshots, read_manifest(snapshots, journal.leader_record.snapshot.manifest))
+    if snapshots:
+        manifest = read_manifest(snapshots, journal.leader_record.snapshot.manifest)
+        await replicas.load_snapshot(snapshots, manifest)
     await replicas.catch_up(journal)
-    replica = replicas.root
+    replicas.check_tenancy()
+    return replicas
+
+
+async def check_shared_journal(version, snapshots):
+    check_shared_keys((await follow(version, snapshots)).root)
+
+
+def check_shared_keys(replica):
     found = key_values(replica.keyspace, EVERYTHING, replica.keyspace.committed)
     assert summary(found) == EXPECTED | {b"shared": (b"after the snapshot", 9, 9, 1, 0)}
     assert replica.leases.ttls == {77: 600, 78: 900}

@@ -161,7 +161,11 @@ class SimulatedMember:
             Random(cluster.random.random()),
             cluster.tenancy,
         )
-        self.status, self.proxy = self._member.status, self._member.proxy
+        self.status, self.proxy, self.configure = (
+            self._member.status,
+            self._member.proxy,
+            self._member.configure,
+        )
         self.status.me.id, self.status.me.urls[:] = number, [self.url]
         self._stopping = asyncio.Event()
         self.process = asyncio.create_task(self._run())
