@@ -117,7 +117,11 @@ async def test_a_secret_may_name_no_program_or_file_unless_that_is_allowed(tmp_p
         with pytest.raises(MeganodeError, match=cause):
             async with open_connection(Settings(), REAL_CLOCK, "a", secret):
                 pass
-    allowing = Settings(allow_kubeconfig_files=True)
+    allowing = Settings(allow_kubeconfig_files=True, allow_direct_cells=True)
+    in_part = {"store": f"unixs://{tmp_path}/store".encode(), "store.key": b"x"}
+    with pytest.raises(MeganodeError, match=r"it has store\.key, and lacks store\.crt, store-ca\.crt"):
+        async with open_connection(allowing, REAL_CLOCK, "a", in_part):
+            pass
     async with open_connection(
         allowing, REAL_CLOCK, "a", kubeconfig({"tokenFile": str(token)})
     ) as connection:

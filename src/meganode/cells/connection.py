@@ -1,6 +1,7 @@
 """Connects to a cell with its Secret. That is data from the API, and may name no program or file."""
 
-from collections.abc import AsyncIterator, Mapping
+import ssl
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from meganode.cells import names
@@ -16,7 +17,8 @@ from meganode.kube.client.connect import open_cluster
 from meganode.runtime.clock import Clock
 from meganode.scheduler.offers.client import OffersClient, tls_from_pem
 
-_TLS_KEYS = (names.OFFERS_CERTIFICATE_KEY, names.OFFERS_PRIVATE_KEY, names.OFFERS_CA_KEY)
+_OFFERS_TLS_KEYS = (names.OFFERS_CERTIFICATE_KEY, names.OFFERS_PRIVATE_KEY, names.OFFERS_CA_KEY)
+_STORE_TLS_KEYS = (names.STORE_CERTIFICATE_KEY, names.STORE_PRIVATE_KEY, names.STORE_CA_KEY)
 
 
 @asynccontextmanager
@@ -26,9 +28,7 @@ async def open_connection(
     async with AsyncExitStack() as stack:
         offers = None
         if addresses := _text(secret, names.OFFERS_URL_KEY).replace(",", " ").split():
-            if lacking := [key for key in _TLS_KEYS if not secret.get(key)]:
-                raise MeganodeError(f"it has {names.OFFERS_URL_KEY}, and lacks {', '.join(lacking)}")
-            tls = tls_from_pem(*(secret[key] for key in _TLS_KEYS))
+            tls = _tls(secret, _OFFERS_TLS_KEYS, needed_by=names.OFFERS_URL_KEY)
             client = OffersClient([each.removeprefix("https://") for each in addresses], tls, clock)
             offers = await stack.enter_async_context(client)
 
@@ -43,7 +43,11 @@ async def open_connection(
                 raise MeganodeError("it names a store, which needs --allow-direct-cells")
             if not store:
                 raise MeganodeError(f"its key {names.STORE_KEY} is empty")
-            cluster = await stack.enter_async_context(open_cluster(store=store, clock=clock))
+            given = [key for key in _STORE_TLS_KEYS if key in secret]
+            store_tls = _tls(secret, _STORE_TLS_KEYS, needed_by=given[0]) if given else None
+            cluster = await stack.enter_async_context(
+                open_cluster(store=store, store_tls=store_tls, clock=clock)
+            )
         else:
             context = context_in(names.KUBECONFIG_KEY, _text(secret, names.KUBECONFIG_KEY))
             check_kubeconfig(context, settings)
@@ -71,6 +75,12 @@ def check_kubeconfig(context: Context, settings: Settings) -> None:
             f"its kubeconfig names a file in {', '.join(named)}; "
             "embed the data, or give --allow-kubeconfig-files"
         )
+
+
+def _tls(secret: Mapping[str, bytes], keys: Sequence[str], *, needed_by: str) -> ssl.SSLContext:
+    if lacking := [key for key in keys if not secret.get(key)]:
+        raise MeganodeError(f"it has {needed_by}, and lacks {', '.join(lacking)}")
+    return tls_from_pem(*(secret[key] for key in keys))
 
 
 def _text(secret: Mapping[str, bytes], key: str) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
 from meganode.errors import MeganodeError
 from meganode.fleet.options import Texts, texts
+from meganode.kube.client.store_credentials import StoreCredentials
 
 if TYPE_CHECKING:
     from meganode.fleet.waiting import NodeState, PodState
@@ -39,11 +40,12 @@ class Driver:
         *,
         kubeconfig: Path | None = None,
         store: str | None = None,
+        store_credentials: StoreCredentials = StoreCredentials(),
         name: str = "node",
         adopt_kwok: bool = True,
         seed: int = 0,
     ) -> None:
-        self._kubeconfig, self._store = kubeconfig, store
+        self._kubeconfig, self._store, self._store_credentials = kubeconfig, store, store_credentials
         self._name, self._adopt_kwok, self._seed = name, adopt_kwok, seed
 
     def scale(self, size: int, pool: str | None = None, *, timeout: float = TIMEOUT_DEFAULT_S) -> None:
@@ -142,7 +144,8 @@ class Driver:
         from meganode.kube.client.connect import open_cluster
 
         async def connected() -> _Result:
-            async with open_cluster(kubeconfig=self._kubeconfig, store=self._store) as cluster:
+            tls = self._store_credentials.tls() if self._store else None
+            async with open_cluster(kubeconfig=self._kubeconfig, store=self._store, store_tls=tls) as cluster:
                 return await work(cluster)
 
         async def until_interrupted() -> _Result:

@@ -10,7 +10,8 @@ from meganode.controllers.node_lifecycle.settings import Settings
 from meganode.errors import MeganodeError
 from meganode.etcd.client import EtcdClient
 from meganode.etcd.etcd_pb2 import RangeRequest
-from meganode.kube.client.connect import open_cluster, store_tls
+from meganode.kube.client.connect import open_cluster
+from meganode.kube.client.store_credentials import StoreCredentials
 from meganode.kube.client.store_shards import override_name, parse_stores
 from meganode.kube.controller.election import Elector
 from meganode.kube.storage.layout import NODE_LEASE_PREFIX
@@ -66,7 +67,7 @@ async def serve(
 
 async def _open_lease_store(stores: str, settings: Settings) -> EtcdClient:
     main, overrides = parse_stores(stores)
-    urls, tls = overrides.get(override_name(LEASES), main), store_tls()
+    urls, tls = overrides.get(override_name(LEASES), main), StoreCredentials.from_environment().tls()
     async with EtcdClient(urls, tls) as patient:
         try:
             await patient.range(RangeRequest(key=NODE_LEASE_PREFIX, count_only=True))

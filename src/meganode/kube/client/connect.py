@@ -1,6 +1,5 @@
 """Opens a cluster through whichever adapter the user's settings name."""
 
-import os
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,8 +13,8 @@ from meganode.kube.client.api.session import Session
 from meganode.kube.client.cluster import Cluster, ClusterError, Outcome
 from meganode.kube.client.direct.adapter import DirectCluster
 from meganode.kube.client.reflector import ReflectingCluster
+from meganode.kube.client.store_credentials import StoreCredentials
 from meganode.kube.client.store_shards import parse_stores
-from meganode.rpc.tls import client_context
 from meganode.runtime.clock import REAL_CLOCK, Clock
 
 # Enough to try each of a store's endpoints, or to outlast a server that is just starting to listen.
@@ -25,16 +24,22 @@ _PROBE_INTERVAL_S = 0.1
 
 @asynccontextmanager
 async def open_cluster(
-    *, kubeconfig: Path | None = None, store: str | None = None, clock: Clock = REAL_CLOCK
+    *,
+    kubeconfig: Path | None = None,
+    store: str | None = None,
+    store_tls: ssl.SSLContext | None = None,
+    clock: Clock = REAL_CLOCK,
 ) -> AsyncIterator[Cluster]:
     """`store` is URLs and kube-apiserver's overrides, separated by commas. With neither argument, looks where
-    kubectl and pods would.
+    kubectl and pods would. Without `store_tls`, a store's certificates are those that the environment names.
 
     Raises MeganodeError if the server cannot be reached at the start. Later outages are retried.
     """
     if kubeconfig and store:
         raise MeganodeError("give --kubeconfig or --store, not both")
-    cluster = _open_stores(store, clock) if store else ApiCluster(await _session(kubeconfig, clock))
+    cluster = (
+        _open_stores(store, store_tls, clock) if store else ApiCluster(await _session(kubeconfig, clock))
+    )
     try:
         await _reach(cluster, "the store" if store else "the API server", clock)
         yield cluster
@@ -58,16 +63,9 @@ async def _session(kubeconfig: Path | None, clock: Clock) -> Session:
     return Session(credentials, await credentials.fetch())
 
 
-def store_tls() -> ssl.SSLContext | None:
-    """The certificate for the store, named in the environment as for etcdctl."""
-    files = [os.environ.get(f"ETCDCTL_{name}") or None for name in ("CERT", "KEY", "CACERT")]
-    return client_context(*files, reloads=True) if any(files) else None
-
-
-def _open_stores(stores: str, clock: Clock) -> DirectCluster:
-    tls = store_tls()
+def _open_stores(stores: str, tls: ssl.SSLContext | None, clock: Clock) -> DirectCluster:
     urls, overrides = parse_stores(stores)
-    return DirectCluster(urls, tls, clock, overrides)
+    return DirectCluster(urls, tls or StoreCredentials.from_environment().tls(), clock, overrides)
 
 
 async def _reach(cluster: ReflectingCluster, server: str, clock: Clock) -> None:
