@@ -8,6 +8,7 @@ from meganode.errors import MeganodeError
 from meganode.fleet.stats import FleetStats, PodStartup, StartupStage, StartupStages
 from meganode.kube.pools import POOL_LABEL, pools_in
 from meganode.sandbox.cells import division, totals
+from meganode.sandbox.kubelets.layout import Addresses
 from meganode.sandbox.record import Record, Recorder
 from meganode.sandbox.settings import Settings, choose_cells, choose_nodes, resumed
 
@@ -82,6 +83,12 @@ def test_manifests_that_would_never_run_are_refused(tmp_path, manifest, error):
     (file := tmp_path / "m.yaml").write_text(f"---\n{manifest}")
     with pytest.raises(MeganodeError, match=error), meganode.up(cells=2, manifests=file):
         pass
+
+
+def test_real_nodes_are_numbered_across_the_cells():
+    cells = division.cell_settings(Settings(nodes=0, cells=3, kubelets=5), None)
+    names = [list(map(Addresses(*each.cell).node_name, range(each.kubelets))) for each in cells]
+    assert names == [["kubelet-0", "kubelet-3"], ["kubelet-1", "kubelet-4"], ["kubelet-2"]]
 
 
 def test_a_directory_keeps_its_number_of_cells(tmp_path):

@@ -94,9 +94,11 @@ class Components:
         if settings.has_front_door or settings.kubelets:
             self._gateway = Gateway(plane, is_front_door=settings.has_front_door)
         self.offers = OffersServers(plane, settings.scheduler_shards or 1) if settings.cell else None
-        real_addresses = Addresses(settings.cell.number if settings.cell else 0)
+        self.real_addresses = Addresses(*settings.cell) if settings.cell else Addresses()
         self.kubelets = (
-            Kubelets(plane, real_addresses, settings.kubelets, settings.kubelet_images, settings.kube_flags)
+            Kubelets(
+                plane, self.real_addresses, settings.kubelets, settings.kubelet_images, settings.kube_flags
+            )
             if settings.kubelets
             else None
         )

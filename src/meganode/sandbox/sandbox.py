@@ -23,7 +23,7 @@ from meganode.sandbox.components import binaries
 from meganode.sandbox.components.control_plane import API_SERVER, STORES, ControlPlane
 from meganode.sandbox.dumps import reading
 from meganode.sandbox.files import claim_directory, write_private
-from meganode.sandbox.kubelets import layout, requirements
+from meganode.sandbox.kubelets import requirements
 from meganode.sandbox.kubelets.kubelets import DIRECTORY as KUBELETS_DIRECTORY
 from meganode.sandbox.record import Recorder
 from meganode.sandbox.report import thresholds
@@ -169,7 +169,7 @@ class Sandbox:
         self.plane.processes.run(*components)
         if surplus := range(self.settings.kubelets, self.settings.kubelets_stored):
             for number in surplus:
-                self.plane.delete(f"/api/v1/nodes/{layout.node_name(number)}")
+                self.plane.delete(f"/api/v1/nodes/{self.components.real_addresses.node_name(number)}")
             self._recorder.note_surplus_kubelets_deleted()
 
     def start_fleet(self) -> None:

@@ -2,7 +2,7 @@
 
     kubelet-0 ── cell-1's router ──┐
                                    ├── the backbone
-    kubelet-0 ── cell-2's router ──┘
+    kubelet-1 ── cell-2's router ──┘
 
 It knows two prefixes of each cell, and nothing of nodes. No address is translated.
 """

@@ -42,7 +42,7 @@ class Kubelets:
         self._directory = private_directory(plane.directory / DIRECTORY)
         self._started_at: float | None = None
         self.last_counts = Counts()
-        self.names = [layout.node_name(number) for number in range(count)]
+        self.names = [addresses.node_name(number) for number in range(count)]
         # A node that is killed leaves its cgroups behind, so look for those both before and after.
         cgroups.remove_abandoned()
         plane.hold(ExitStack()).callback(node.wait_briefly, cgroups.remove_abandoned)

@@ -22,6 +22,7 @@ class Addresses:
     """Those of the cell with this number, or with 0, of a cluster that is no cell."""
 
     cell: int = 0
+    cells: int = 1
 
     @property
     def nodes(self) -> IPv6Network:
@@ -38,6 +39,6 @@ class Addresses:
     def node(self, number: int) -> IPv6Address:
         return self.nodes[0x100 + number]
 
-
-def node_name(number: int) -> str:
-    return f"kubelet-{number}"
+    def node_name(self, number: int) -> str:
+        """Real nodes are dealt to the cells in turn, and are numbered in that order."""
+        return f"kubelet-{number * self.cells + max(self.cell - 1, 0)}"

@@ -43,7 +43,7 @@ class Network:
         )
 
     def add_node(self, number: int) -> NetworkNamespace:
-        node, port = self._plane.hold(NetworkNamespace()), layout.node_name(number)
+        node, port = self._plane.hold(NetworkNamespace()), self.addresses.node_name(number)
         node.set(_NO_DUPLICATE_DETECTION)
         self.router.ip(
             f"link add {port} master nodes up type veth peer name eth0 netns {node.path}", peers=[node]

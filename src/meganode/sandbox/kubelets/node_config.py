@@ -34,7 +34,7 @@ def write_config(
     users_flags: Mapping[str, Sequence[str]],
 ) -> Path:
     """Writes the node's files in a directory of its own, and returns the one that `node.py` takes."""
-    name, address = layout.node_name(number), str(addresses.node(number))
+    name, address = addresses.node_name(number), str(addresses.node(number))
     directory, authority = private_directory(parent / name), plane.authority
     own = authority.issue(f"system:node:{name}", groups=["system:nodes"], hosts=[name, address])
     proxy = authority.issue("system:kube-proxy", hosts=[KUBE_PROXY])
