@@ -18,7 +18,6 @@ from meganode.runtime.clock import Clock
 from meganode.scheduler.offers.client import OffersClient, tls_from_pem
 
 _OFFERS_TLS_KEYS = (names.OFFERS_CERTIFICATE_KEY, names.OFFERS_PRIVATE_KEY, names.OFFERS_CA_KEY)
-_STORE_TLS_KEYS = (names.STORE_CERTIFICATE_KEY, names.STORE_PRIVATE_KEY, names.STORE_CA_KEY)
 
 
 @asynccontextmanager
@@ -43,8 +42,8 @@ async def open_connection(
                 raise MeganodeError("it names a store, which needs --allow-direct-cells")
             if not store:
                 raise MeganodeError(f"its key {names.STORE_KEY} is empty")
-            given = [key for key in _STORE_TLS_KEYS if key in secret]
-            store_tls = _tls(secret, _STORE_TLS_KEYS, needed_by=given[0]) if given else None
+            given = [key for key in names.STORE_TLS_KEYS if key in secret]
+            store_tls = _tls(secret, names.STORE_TLS_KEYS, needed_by=given[0]) if given else None
             cluster = await stack.enter_async_context(
                 open_cluster(store=store, store_tls=store_tls, clock=clock)
             )

@@ -50,9 +50,7 @@ IDENTITY = f"{NAMESPACE}/parent-identity"
 # The keys of a cell's Secret, which has the name of its ClusterProfile.
 KUBECONFIG_KEY = "kubeconfig"
 STORE_KEY = "store"
-STORE_CA_KEY = "store-ca.crt"
-STORE_CERTIFICATE_KEY = "store.crt"
-STORE_PRIVATE_KEY = "store.key"
+STORE_TLS_KEYS = ("store.crt", "store.key", "store-ca.crt")
 OFFERS_URL_KEY = "offers-url"
 OFFERS_CA_KEY = "offers-ca.crt"
 OFFERS_CERTIFICATE_KEY = "offers.crt"

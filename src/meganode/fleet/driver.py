@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
 from meganode.errors import MeganodeError
 from meganode.fleet.options import Texts, texts
-from meganode.kube.client.store_credentials import StoreCredentials
 
 if TYPE_CHECKING:
     from meganode.fleet.waiting import NodeState, PodState
     from meganode.kube.client.cluster import Cluster
+    from meganode.kube.client.store_credentials import StoreCredentials
 
 TIMEOUT_DEFAULT_S = 300.0
 _CHECK_INTERVAL_S = 0.5
@@ -40,7 +40,7 @@ class Driver:
         *,
         kubeconfig: Path | None = None,
         store: str | None = None,
-        store_credentials: StoreCredentials = StoreCredentials(),
+        store_credentials: "StoreCredentials | None" = None,
         name: str = "node",
         adopt_kwok: bool = True,
         seed: int = 0,
@@ -144,7 +144,7 @@ class Driver:
         from meganode.kube.client.connect import open_cluster
 
         async def connected() -> _Result:
-            tls = self._store_credentials.tls() if self._store else None
+            tls = self._store_credentials.tls() if self._store_credentials else None
             async with open_cluster(kubeconfig=self._kubeconfig, store=self._store, store_tls=tls) as cluster:
                 return await work(cluster)
 
