@@ -5,7 +5,7 @@ import os
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
@@ -14,6 +14,9 @@ from meganode.cli import etcd_flags, values
 from meganode.cli.service import run_service
 from meganode.errors import MeganodeError
 from meganode.store.settings import Durability, Settings, check_volatile, default_quota_bytes
+
+if TYPE_CHECKING:
+    from meganode.store.tenants.reloader import Reloader
 
 _REQUEST_BYTES_LIMIT = 64 << 20
 _GATEWAYS: dict[str, tuple[bytes, ...]] = {
@@ -101,6 +104,13 @@ def store(
             help="Confine certificates with this common name to these keys, as gateways are. Repeatable.",
         ),
     ] = None,
+    tenants: Annotated[
+        Path | None,
+        values.file_option("Give each tenant in this file a keyspace, chosen by client certificate."),
+    ] = None,
+    adopt_as: Annotated[
+        str, typer.Option(metavar="NAME", help="With --tenants: make the keys already here this tenant's.")
+    ] = "",
     insecure_allow_plaintext: Annotated[
         bool, typer.Option(help="Allow http:// on other than loopback.")
     ] = False,
@@ -165,6 +175,10 @@ def store(
         raise MeganodeError("--listen-client-urls needs a URL")
     if confine and not trusted_ca_file:
         raise MeganodeError("--confine knows clients by their certificates, so it needs --trusted-ca-file")
+    if tenants and not trusted_ca_file:
+        raise MeganodeError("--tenants knows clients by their certificates, so it needs --trusted-ca-file")
+    if adopt_as and not tenants:
+        raise MeganodeError("--adopt-as needs --tenants")
     client_urls = tuple(values.items(listen_client_urls) + values.items(listen_client_http_urls))
     hiding_urls = tuple(values.items(listen_hiding_collections))
     context = None
@@ -194,6 +208,8 @@ def store(
         progress_interval_s=values.duration_s(watch_progress_notify_interval),
     )
     confined = _prefixes(confine or [])
+    member_certificate = (peer_cert_file or cert_file) if journal else None
+    reloader = _read_tenants(tenants, settings, adopt_as, member_certificate) if tenants else None
     listeners = Listeners(
         client_urls=client_urls,
         advertised_urls=tuple(values.items(advertise_client_urls)),
@@ -205,11 +221,12 @@ def store(
         prefixes=_GATEWAYS | _NODE_CONTROLLER | confined,
         keys_only=frozenset(_NODE_CONTROLLER.keys() - confined.keys()),
         hiding_urls=hiding_urls,
+        tenants=reloader,
     )
     if journal is None:
         if data_dir is None or snapshots:
             raise MeganodeError("give either --data-dir, or --journal with --snapshots")
-        _serve(process.serve_standalone(data_dir, settings, listeners), translation)
+        _serve(process.serve_standalone(data_dir, settings, listeners), translation, reloader)
         return
     if snapshots is None:
         raise MeganodeError("--journal needs --snapshots, a place that every member can read")
@@ -234,10 +251,36 @@ def store(
         data_dir=data_dir,
         allow_loss=unsafe_allow_journal_loss,
     )
-    _serve(replicated.serve_member(replication, settings, listeners), translation)
+    _serve(replicated.serve_member(replication, settings, listeners), translation, reloader)
 
 
-def _serve(serving: AbstractAsyncContextManager[object], translation: etcd_flags.Translation) -> None:
+def _read_tenants(
+    path: Path, settings: Settings, adopter: str, member_certificate: Path | None
+) -> "Reloader":
+    from meganode.kube.files import documents
+    from meganode.rpc import tls
+    from meganode.store.tenants.file import Document, Interpreter
+    from meganode.store.tenants.reloader import Reloader
+
+    def parse_size(text: str) -> int:
+        try:
+            return values.size(text)
+        except typer.BadParameter as error:
+            raise ValueError(error.message) from None
+
+    own_names = tuple(tls.common_names(member_certificate)) if member_certificate else ()
+    interpreter = Interpreter(str(path), settings, parse_size, own_names, adopter)
+    reloader = Reloader(path, lambda: interpreter.interpret(documents.read_settings(path, Document)))
+    if adopter and adopter not in reloader.file.tenancy.tenants:
+        raise MeganodeError(f"--adopt-as {adopter} names no tenant in {path}")
+    return reloader
+
+
+def _serve(
+    serving: AbstractAsyncContextManager[object],
+    translation: etcd_flags.Translation,
+    reloader: "Reloader | None",
+) -> None:
     import asyncio
     import gc
 
@@ -246,6 +289,8 @@ def _serve(serving: AbstractAsyncContextManager[object], translation: etcd_flags
             _log.info("using %s from the environment", variables)
         if ignored := ", ".join(translation.ignored):
             _log.warning("ignoring etcd's settings that do not apply here: %s", ignored)
+        if reloader:
+            reloader.reload_at_sighup()
         async with serving:
             await asyncio.Event().wait()
 

@@ -49,7 +49,7 @@ cdef class Route:
 
 @cython.final
 cdef class ServerConnection(HttpSession):
-    cdef tuple routes
+    cdef public tuple routes
     cdef Route recent_route
     cdef size_t request_bytes_max, buffered_bytes_max, queued_bytes_max
     cdef bytes first_bytes  # until they show which protocol the client speaks
@@ -69,8 +69,8 @@ cdef class ServerConnection(HttpSession):
         HttpSession.connection_made(self, transport)
 
     cdef int on_ready(self) except -1:
-        self.routes = self.server.routes_for(self.tls)
-        self.peer = self.server.post_handler_for(self.tls)
+        self.peer = self.server.admit(self, self.tls)
+        self.routes = self.peer.all
         return 0
 
     cdef int on_settings(self) except -1:
@@ -295,7 +295,9 @@ cdef class ServerCall(Call):
             return 0 if self.refuse_if_backlogged() else self.serve_as_http()
         if self.route is None:
             path = (self.unrouted_path or b"").decode("latin-1")
-            return self.fail(CODE_UNIMPLEMENTED, f"unknown method {path}")
+            self.route = connection.server.route_of_other_path(connection, path)
+            if self.route is None:
+                return self.fail(CODE_UNIMPLEMENTED, f"unknown method {path}")
         self.opened = True
         self.route.started += 1
         if self.has_timeout:

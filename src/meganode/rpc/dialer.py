@@ -52,6 +52,7 @@ class Dialer:
         """
         self.url = urls.parse(url)
         self.limits = limits
+        self.path_prefix = ""  # goes before the path of each later request
         self.tls = (tls or client_context()) if self.url.is_tls else None
         self.server_name = server_name or self.url.host or "localhost"
         self._proxy, self._on_failure, self._clock = proxy, on_failure, clock
@@ -82,7 +83,7 @@ class Dialer:
     # The rest is for this client's connections and calls.
 
     def pseudo_headers(self, method: str, path: str) -> list[tuple[bytes, bytes]]:
-        return [(b":method", method.encode()), (b":path", path.encode()), *self._origin]
+        return [(b":method", method.encode()), (b":path", (self.path_prefix + path).encode()), *self._origin]
 
     def connection(self) -> ClientConnection:
         current = self._current

@@ -17,7 +17,7 @@ from meganode.rpc.status import Code
 from meganode.rpc.tls import peer_names
 from meganode.runtime.health import Page, status_page
 
-__all__ = ["Call", "Handler", "Limits", "Server"]
+__all__ = ["Call", "Handler", "Limits", "Route", "Routes", "Server", "ServerConnection"]
 
 _PRINTABLE = re.compile(rb"[ -~]+")
 
@@ -31,6 +31,20 @@ class Limits:
     preface_timeout_s: float = 10.0  # covers the TLS handshake, and the whole of a GET
     buffered_request_bytes: int = 256 << 20  # of unfinished requests, on one connection
     queued_reply_bytes: int = 512 << 20  # unread on one connection; past it, requests there are refused
+
+
+class Routes:
+    """What one kind of client may call. Without `pages`, it gets the server's."""
+
+    def __init__(
+        self,
+        methods: Mapping[str, Handler],
+        posts: Handler | None = None,
+        pages: Callable[[bytes], Page] | None = None,
+    ) -> None:
+        self.by_path = {path: Route(path, handler) for path, handler in methods.items()}
+        self.all = tuple(self.by_path.values())
+        self.posts, self.pages = posts, pages
 
 
 class Server(Acceptor):
@@ -61,9 +75,10 @@ class Server(Acceptor):
             idle_timeout_s=None,
         )
         self.budget = Budget(self.http_limits)
-        self._routes = _Routes(methods, posts)
+        self._routes = Routes(methods, posts(methods) if posts else None)
         self._routes_by_client = {
-            name: _Routes(own, posts) for name, own in (methods_by_client or {}).items()
+            name: Routes(own, posts(own) if posts else None)
+            for name, own in (methods_by_client or {}).items()
         }
         self.pages = pages
 
@@ -89,37 +104,28 @@ class Server(Acceptor):
 
     # The rest is for this server's connections.
 
-    def routes_for(self, tls: ssl.SSLObject | None) -> tuple[Route, ...]:
-        return tuple(self._routes_of(tls).by_path.values())
-
-    def post_handler_for(self, tls: ssl.SSLObject | None) -> Handler | None:
-        return self._routes_of(tls).posts
-
-    def _routes_of(self, tls: ssl.SSLObject | None) -> "_Routes":
+    def admit(self, connection: ServerConnection, tls: ssl.SSLObject | None) -> Routes:
+        """Comes once for each connection, when its handshake has ended."""
         names = peer_names(tls) if tls and self._routes_by_client else []
         own = (self._routes_by_client[name] for name in names if name in self._routes_by_client)
         return next(own, self._routes)
 
-    def serve(self, request: Request[Handler | None]) -> None:
-        """An HTTP request that is not gRPC. Its peer is the handler of this client's POSTs."""
-        if request.method == b"POST" and request.peer:
-            request.attach(request.peer)
+    def route_of_other_path(self, connection: ServerConnection, path: str) -> Route | None:
+        """For a gRPC call of a path that is not among the connection's routes."""
+        return None
+
+    def serve(self, request: Request[Routes]) -> None:
+        """An HTTP request that is not gRPC."""
+        if request.method == b"POST" and request.peer.posts:
+            request.attach(request.peer.posts)
         elif request.method not in (b"GET", b"HEAD"):
             self.refuse(request, HTTPStatus.METHOD_NOT_ALLOWED)
         elif not _PRINTABLE.fullmatch(request.target):
             self.refuse(request, HTTPStatus.BAD_REQUEST)
         else:
             request.close_connection = True
-            request.respond(*self.pages(request.target))
+            request.respond(*(request.peer.pages or self.pages)(request.target))
 
-    def refuse(self, request: Request[Handler | None], status: int) -> None:
+    def refuse(self, request: Request[Routes], status: int) -> None:
         request.close_connection = True
         request.respond(*status_page(status))
-
-
-class _Routes:
-    def __init__(
-        self, methods: Mapping[str, Handler], posts: Callable[[Mapping[str, Handler]], Handler] | None
-    ) -> None:
-        self.by_path = {path: Route(path, handler) for path, handler in methods.items()}
-        self.posts = posts(methods) if posts else None

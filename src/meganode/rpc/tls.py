@@ -108,6 +108,18 @@ def peer_names(connection: ssl.SSLObject) -> list[str]:
     return [value for part in subject for attribute, value in part if attribute == "commonName"]
 
 
+def common_names(cert_file: File) -> list[str]:
+    """Those of the first certificate in a file."""
+    from cryptography import x509  # It is slow to import, and seldom needed.
+
+    _check_readable(cert_file, "certificate")
+    try:
+        subject = x509.load_pem_x509_certificate(Path(cert_file).read_bytes()).subject
+    except ValueError:
+        raise MeganodeError(f"{cert_file} holds no PEM certificate, or a damaged one") from None
+    return [str(name.value) for name in subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)]
+
+
 def verified_chain(connection: ssl.SSLObject) -> list[bytes]:
     """In DER, the peer's certificate and then those that vouch for it. Empty if it showed none."""
     if sys.version_info >= (3, 13):

@@ -41,7 +41,7 @@ def status_page(status: int) -> Page:
 class HealthEndpoints:
     def __init__(
         self,
-        registry: CollectorRegistry,
+        registry: CollectorRegistry | None,
         readiness: Callable[[], Checks],
         *,
         liveness_check: str = "ping",
@@ -49,7 +49,7 @@ class HealthEndpoints:
     ) -> None:
         """The liveness check always passes, since an answer shows that the event loop runs.
 
-        `extra` has a component's own pages, by path.
+        `extra` has a component's own pages, by path. Without a registry there is no /metrics.
         """
         self._registry, self._extra = registry, extra or {}
         self._probes = {"readyz": readiness}
@@ -60,8 +60,8 @@ class HealthEndpoints:
         path, _, query_text = target.decode("latin-1").partition("?")
         query = parse_qs(query_text, keep_blank_values=True)
         match path.split("/"):
-            case ["", "metrics"]:
-                return Page(HTTPStatus.OK, _METRICS, self._render_metrics())
+            case ["", "metrics"] if self._registry is not None:
+                return Page(HTTPStatus.OK, _METRICS, self._render_metrics(self._registry))
             case ["", probe] if probe in self._probes:
                 checks, excluded = self._probes[probe](), query.get("exclude", [])
                 return _report({name: checks[name] for name in checks if name not in excluded}, query)
@@ -69,10 +69,10 @@ class HealthEndpoints:
                 return _report({name: checks[name]}, query)
         return self._extra[path](query) if path in self._extra else status_page(HTTPStatus.NOT_FOUND)
 
-    def _render_metrics(self) -> bytes:
+    def _render_metrics(self, registry: CollectorRegistry) -> bytes:
         """Anyone may ask, so all the requests in one turn of the loop share a rendering."""
         if not self._rendered:
-            self._rendered.append(generate_latest(self._registry))
+            self._rendered.append(generate_latest(registry))
             asyncio.get_running_loop().call_soon(self._rendered.clear)
         return self._rendered[0]
 

@@ -12,8 +12,7 @@ from google.protobuf.message import DecodeError
 from meganode.controllers.network_policy.subscriptions import Subscription, Subscriptions
 from meganode.network import protocol_pb2 as messages
 from meganode.network.protocol import FOLLOW
-from meganode.rpc._server import Route
-from meganode.rpc.server import Call, Handler, Limits, Server
+from meganode.rpc.server import Call, Handler, Limits, Routes, Server, ServerConnection
 from meganode.rpc.status import Code, RpcError
 from meganode.runtime.clock import Clock, Timer
 from meganode.runtime.health import Page
@@ -40,10 +39,10 @@ class AgentServer(Server):
         self.subscriptions, self.clock = subscriptions, clock
         self._agents: dict[str, _Agent] = {}  # by node
 
-    def routes_for(self, tls: ssl.SSLObject | None) -> tuple[Route, ...]:
+    def admit(self, connection: ServerConnection, tls: ssl.SSLObject | None) -> Routes:
         if tls is None:
-            return super().routes_for(tls)
-        return (Route(FOLLOW, _Follow(self, tls.getpeercert(binary_form=True) or b"")),)
+            return super().admit(connection, tls)
+        return Routes({FOLLOW: _Follow(self, tls.getpeercert(binary_form=True) or b"")})
 
     def subscribe(self, call: Call, node: str, life_s: float | None) -> None:
         if earlier := self._agents.get(node):

@@ -51,16 +51,46 @@ def _turned_away(path: str) -> RpcError:
     return RpcError(Code.UNAVAILABLE, _TRY_ANOTHER)
 
 
+class Backlog:
+    """The calls that are held, and the bytes of requests that are kept, for one tenant or for the store."""
+
+    def __init__(self, whole: "Backlog | None" = None) -> None:
+        self._whole = whole
+        self._calls = self._bytes = 0
+
+    def add(self, calls: int, size: int) -> None:
+        self._calls += calls
+        self._bytes += size
+        if self._whole:
+            self._whole.add(calls, size)
+
+    # A tenant's own counts twice. It can then take only half of what the others leave.
+
+    @property
+    def calls(self) -> int:
+        return self._calls + self._whole._calls if self._whole else self._calls
+
+    @property
+    def bytes(self) -> int:
+        return self._bytes + self._whole._bytes if self._whole else self._bytes
+
+
 class LeaderProxy:
-    def __init__(self, timing: Timing, connect: Callable[[str], Channel]) -> None:
+    def __init__(
+        self, timing: Timing, connect: Callable[[str], Channel], streams: Mapping[str, bool] = LEADER_METHODS
+    ) -> None:
+        """`streams` has the path of each method, and whether its client sends a stream."""
         self.clock, self.hold_s = timing.clock, timing.hold_s
-        self._connect = connect
+        self._timing, self._connect, self._streams = timing, connect, streams
+        self.prefix = ""  # of the paths that it forwards to
+        # Tenants' proxies, which take the same route as this one, each with a source of its local methods.
+        self._followers: dict[LeaderProxy, Callable[[], Mapping[str, Handler]]] = {}
         self.route = Route.HOLD
         self.local: Mapping[str, Handler] = {}  # this member's own services, on the LOCAL route
         self.leader: Channel | None = None  # on the routes where another member leads
         self.is_draining = False  # on any route, once the member is stopping
         self.relays: dict[Call, _Relay] = {}
-        self.buffered_bytes = 0
+        self.backlog = Backlog()
         self.forwarders: dict[str, _UnaryForwarder] = {}
         self.unary_calls = 0
         self._leader_key: tuple[int, str] | None = None
@@ -70,14 +100,33 @@ class LeaderProxy:
     def methods(self) -> dict[str, Handler]:
         return {
             (forwarded(path) if is_forwarded else path): _ProxyHandler(self, path, streams, is_forwarded)
-            for path, streams in LEADER_METHODS.items()
+            for path, streams in self._streams.items()
             for is_forwarded in (False, True)
         }
+
+    def add_follower(
+        self, prefix: str, backlog: Backlog, local: Callable[[], Mapping[str, Handler]]
+    ) -> "LeaderProxy":
+        follower = LeaderProxy(self._timing, self._connect)
+        follower.prefix, follower.backlog, follower._closing = prefix, backlog, self._closing
+        if self.route is Route.LOCAL:
+            follower.serve(local())
+        elif self._leader_key:
+            follower.forward_to(*self._leader_key)
+        follower.route, follower.is_draining = self.route, self.is_draining
+        self._followers[follower] = local
+        return follower
+
+    def remove_follower(self, follower: "LeaderProxy") -> None:
+        del self._followers[follower]
+        follower.hold()
 
     def serve(self, methods: Mapping[str, Handler]) -> None:
         self.hold()
         self.route, self.local = Route.LOCAL, methods
         self._retry_held()
+        for follower, local in self._followers.items():
+            follower.serve(local())
 
     def forward_to(self, term: int, url: str) -> None:
         if self._leader_key != (term, url):
@@ -86,6 +135,8 @@ class LeaderProxy:
             paths = (path for path in LEADER_METHODS if path.endswith(_UNARY))
             self.forwarders = {path: _UnaryForwarder(self, self.leader, path) for path in paths}
             self._retry_held()
+            for follower in self._followers:
+                follower.forward_to(term, url)
 
     def hold(self) -> None:
         """Forgets the leader, and ends the streams that were served here."""
@@ -100,18 +151,28 @@ class LeaderProxy:
         for relay in list(self.relays.values()):
             if relay.handler is not None:
                 relay.fail(EtcdError.LEADER_CHANGED.exception())
+        for follower in self._followers:
+            follower.hold()
 
     def observe(self, event: LeaderEvent) -> None:
-        self.route = self.route.after(event)
+        if (route := self.route.after(event)) is not self.route:
+            for proxy in (self, *self._followers):
+                proxy.route = route
 
     async def drain(self, timeout_s: float, poll_s: float) -> None:
         """Takes no new call, and waits for those under way. It leaves out streams, as a watch never ends."""
-        self.is_draining, deadline = True, self.clock.monotonic() + timeout_s
-        while self.clock.monotonic() < deadline and (
-            self.unary_calls
-            or not all(LEADER_METHODS[relay.path] or relay.call.closed for relay in self.relays.values())
+        deadline = self.clock.monotonic() + timeout_s
+        for proxy in (self, *self._followers):
+            proxy.is_draining = True
+        while self.clock.monotonic() < deadline and any(
+            each._has_calls() for each in (self, *self._followers)
         ):
             await self.clock.sleep(poll_s)
+
+    def _has_calls(self) -> bool:
+        return bool(self.unary_calls) or not all(
+            self._streams[relay.path] or relay.call.closed for relay in self.relays.values()
+        )
 
     async def close(self) -> None:
         self.hold()
@@ -123,15 +184,17 @@ class LeaderProxy:
         await channel.close()
 
     def wait(self, relay: "_Relay") -> None:
-        if len(self._held) >= HELD_CALLS_MAX:
+        if self.backlog.calls >= HELD_CALLS_MAX:
             relay.fail(EtcdError.TOO_MANY_REQUESTS.exception())
             return
         if not self._held:
             self.clock.call_later(_RETRY_S, self._retry_held)
         self._held.append(relay)
+        self.backlog.add(1, 0)
 
     def _retry_held(self) -> None:
         held, self._held = self._held, []
+        self.backlog.add(-len(held), 0)
         for relay in held:
             relay.route()
 
@@ -156,7 +219,7 @@ class _ProxyHandler(Handler):
         elif (
             proxy.route is _FORWARD
             and not (self._is_forwarded or proxy.is_draining)
-            and proxy.buffered_bytes < UNSENT_BYTES_MAX
+            and proxy.backlog.bytes < UNSENT_BYTES_MAX
             and (forwarder := proxy.forwarders.get(self._path))
         ):
             forwarder.forward(call, message)
@@ -202,7 +265,7 @@ class _UnaryForwarder(Receiver):
     def __init__(self, proxy: LeaderProxy, leader: Channel, path: str) -> None:
         self._proxy = proxy
         self._path = path
-        self._caller = leader.caller(forwarded(path), self)
+        self._caller = leader.caller(proxy.prefix + forwarded(path), self)
         self._tokens = itertools.count()
         self._sent: dict[int, tuple[Call, bytes, float]] = {}
 
@@ -211,7 +274,7 @@ class _UnaryForwarder(Receiver):
         self._caller.call(token, message)
         self._sent[token] = call, message, proxy.clock.monotonic()
         proxy.unary_calls += 1
-        proxy.buffered_bytes += len(message)
+        proxy.backlog.add(0, len(message))
 
     def on_reply(self, token: int, message: bytes) -> int:
         return self._take(token)[0].reply(message)
@@ -227,7 +290,7 @@ class _UnaryForwarder(Receiver):
     def _take(self, token: int) -> tuple[Call, bytes, float]:
         sent = self._sent.pop(token)
         self._proxy.unary_calls -= 1
-        self._proxy.buffered_bytes -= len(sent[1])
+        self._proxy.backlog.add(0, -len(sent[1]))
         return sent
 
 
@@ -256,7 +319,9 @@ class _Relay:
         elif proxy.clock.monotonic() >= self._deadline:
             self.fail(EtcdError.NO_LEADER.exception())
         elif proxy.route is _FORWARD and proxy.leader:
-            self._upstream = proxy.leader.open(forwarded(self.path), self._on_reply, self.on_end)
+            self._upstream = proxy.leader.open(
+                proxy.prefix + forwarded(self.path), self._on_reply, self.on_end
+            )
             for message in self._buffered or ():
                 self._upstream.send(message)
             if self._requests_ended:
@@ -270,12 +335,12 @@ class _Relay:
             return
         if self._buffered is not None:
             self._buffered.append(message)
-            self._proxy.buffered_bytes += len(message)
+            self._proxy.backlog.add(0, len(message))
         if self._upstream is not None:
             self._upstream.send(message)
         unsent_bytes = self._upstream.queued_bytes() if self._upstream else 0
         if unsent_bytes > UNSENT_BYTES_MAX or (
-            self._buffered and self._proxy.buffered_bytes > BUFFERED_BYTES_MAX
+            self._buffered and self._proxy.backlog.bytes > BUFFERED_BYTES_MAX
         ):
             self.fail(EtcdError.TOO_MANY_REQUESTS.exception())
 
@@ -319,7 +384,7 @@ class _Relay:
 
     def _release(self) -> list[bytes]:
         buffered, self._buffered = self._buffered or [], None
-        self._proxy.buffered_bytes -= sum(map(len, buffered))
+        self._proxy.backlog.add(0, -sum(map(len, buffered)))
         return buffered
 
     def _on_reply(self, message: bytes) -> None:

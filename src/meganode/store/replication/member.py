@@ -33,8 +33,18 @@ from meganode.store.replication.routing import LeaderEvent
 from meganode.store.replication.snapshot_store import SharedSnapshotStore
 from meganode.store.replication.storage import TimeLimitedFiles
 from meganode.store.replication.storage_check import SharedStorageCheck
+from meganode.store.replication.tenant_proxies import TenantProxies
 from meganode.store.replication.timing import Timing
-from meganode.store.server.member_status import PASSING, PENDING, Check, MemberStatus, Role, failing
+from meganode.store.server import LEADER_METHODS
+from meganode.store.server.member_status import (
+    PASSING,
+    PENDING,
+    STORE_METHODS,
+    Check,
+    MemberStatus,
+    Role,
+    failing,
+)
 from meganode.store.settings import Settings, Tenancy
 from meganode.store.snapshot import snapshot_files
 from meganode.store.snapshot.replicas import Replicas
@@ -73,12 +83,15 @@ class Member:
         self.status = MemberStatus(
             Peer(name=name), settings.quota_bytes, checks=dict.fromkeys(Check, PENDING)
         )
-        self.proxy = LeaderProxy(timing, connect)
+        self.proxy = LeaderProxy(
+            timing, connect, {**LEADER_METHODS, **STORE_METHODS} if tenancy else LEADER_METHODS
+        )
         # The check opens the storage again, so that its stalls do not hold up loading or snapshots.
         self._storage_check = SharedStorageCheck(
             open_storage(), self._journal, self.proxy, self.status, random
         )
         self.methods = self.proxy.methods() | self._storage_check.methods()
+        self.tenant_proxies = TenantProxies(self.proxy, self.status, self._storage_check.methods())
         self._stopping = False
         self._polled = asyncio.Event()
         self._claimable: LeaderRecord | None = None  # the record as last polled, if it is free or has expired
@@ -272,12 +285,12 @@ class Member:
         snapshots = SharedSnapshotStore(self._storage, journal, lambda: self._storage_check.most_have_read)
         store = Store(replicas, journal, snapshots)
         async with store.running():
-            services = status.lead(store)
+            methods = status.lead(store)
             if self._tenancy and replicas.tenancy is not self._tenancy:
                 store.configure(self._tenancy)  # it changed during the election
             try:
                 self._note_leader(journal.leader_record, status.me.id)
-                self.proxy.serve(services.methods)
+                self.proxy.serve(methods)
                 await self._lead_until_hand_over(store)
             finally:
                 self.proxy.hold()

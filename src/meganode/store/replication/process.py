@@ -19,7 +19,7 @@ from meganode.store.journal.connect import open_engine
 from meganode.store.replication.member import Member
 from meganode.store.replication.storage import TimeLimitedFiles, open_backend
 from meganode.store.replication.timing import Timing
-from meganode.store.server.listening import Listeners, listening
+from meganode.store.server.listening import Listeners, listening, listening_for_tenants
 from meganode.store.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -55,12 +55,18 @@ async def serve_member(
         def connect(url: str) -> Channel:
             return Channel(url, replication.peer_tls, limits=limits)
 
-        member = Member(listeners.name, settings, engine, open_storage, connect, timing, SystemRandom())
+        member = Member(
+            listeners.name, settings, engine, open_storage, connect, timing, SystemRandom(), listeners.tenancy
+        )
         stack.push_async_callback(member.proxy.close)
         watchdog = stack.enter_context(Watchdog(silence_s=timing.watchdog_s))
-        bound = await stack.enter_async_context(
-            listening(listeners, settings, member.status, member.methods, watchdog=watchdog)
-        )
+        if listeners.tenants:
+            serving = listening_for_tenants(
+                listeners, settings, member.status, member.tenant_proxies, member.configure, watchdog=watchdog
+            )
+        else:
+            serving = listening(listeners, settings, member.status, member.methods, watchdog=watchdog)
+        bound = await stack.enter_async_context(serving)
         me = member.status.me
         me.id = int.from_bytes(hashlib.sha256(me.SerializeToString()).digest()[:8])
         _log.info("serving %s as member %x of %s", ", ".join(bound), me.id, engine.name)

@@ -7,9 +7,17 @@ from meganode.store.journal.engine import EngineError, JournalEngine, PermanentE
 from meganode.store.replication.leader_proxy import LeaderProxy, forwarded
 from meganode.store.replication.routing import LeaderEvent, Route
 from meganode.store.replication.timing import Timing
-from meganode.store.server.member_status import PASSING, PENDING, Check, CheckResult, MemberStatus, failing
+from meganode.store.server.member_status import (
+    PASSING,
+    PENDING,
+    PROBE_METHOD,
+    Check,
+    CheckResult,
+    MemberStatus,
+    failing,
+)
 
-_RANGE = forwarded("/etcdserverpb.KV/Range")
+_RANGE = forwarded(PROBE_METHOD)
 _PROBE = pb.RangeRequest(key=b"health", count_only=True).SerializeToString()
 
 
@@ -60,7 +68,10 @@ async def _probe(leader: Channel, leader_id: int) -> CheckResult:
             return PASSING  # only busy
         advice = "Check the leader's --advertise-client-urls"
         if error.code == Code.PERMISSION_DENIED:
-            advice = "The leader must not --confine this member's certificate"
+            advice = (
+                "The leader must not --confine this member's certificate. "
+                "If it has --tenants, that file's `members` must have the certificate's common name"
+            )
         elif leader.url.is_tls:
             advice += ", and that our certificate (--peer-cert-file, or else --cert-file) allows clientAuth"
         return failing(f"cannot forward calls to the leader at {leader.url}: {error}. {advice}")

@@ -92,6 +92,20 @@ def confirmed(tenant: Tenant, handler: Handler) -> Handler:
     return _Confirmed(tenant.commits, handler) if tenant.is_shared else handler
 
 
+class Refused(Handler):
+    """Fails every call as soon as it begins, whatever the method."""
+
+    def __init__(self, error: RpcError) -> None:
+        super().__init__(client_streaming=True)
+        self._error = error
+
+    def on_open(self, call: Call) -> int:
+        return call.fail(self._error.code, self._error.message)
+
+    def on_message(self, call: Call, message: bytes) -> int:
+        return self.on_open(call)
+
+
 class Wrapper(Handler):
     """Passes everything but messages straight to another handler."""
 

@@ -20,24 +20,24 @@ from meganode.store.server.member_status import MemberStatus
 _POLL_INTERVAL_S = 0.5
 
 
-def endpoints(member: MemberStatus, registry: CollectorRegistry) -> HealthEndpoints:
+def endpoints(member: MemberStatus, registry: CollectorRegistry | None, tenant: str = "") -> HealthEndpoints:
     version = _json(HTTPStatus.OK, {"etcdserver": ETCD_VERSION, "etcdcluster": ETCD_CLUSTER_VERSION})
     return HealthEndpoints(
         registry,
         member.readiness,
         liveness_check="serializable_read",
-        extra={"/health": partial(_health, member), "/version": lambda _: version},
+        extra={"/health": partial(_health, member, tenant), "/version": lambda _: version},
     )
 
 
-def _health(member: MemberStatus, query: Query) -> Page:
-    reason = _why_unhealthy(member, query)
+def _health(member: MemberStatus, tenant: str, query: Query) -> Page:
+    reason = _why_unhealthy(member, tenant, query)
     status = HTTPStatus.SERVICE_UNAVAILABLE if reason else HTTPStatus.OK
     return _json(status, {"health": "false" if reason else "true", "reason": reason})
 
 
-def _why_unhealthy(member: MemberStatus, query: Query) -> str:
-    if member.is_full and "NOSPACE" not in query.get("exclude", []):
+def _why_unhealthy(member: MemberStatus, tenant: str, query: Query) -> str:
+    if member.is_full(tenant) and "NOSPACE" not in query.get("exclude", []):
         return "ALARM NOSPACE"
     if query.get("serializable") == ["true"]:  # a liveness probe, which must pass with no leader
         return ""

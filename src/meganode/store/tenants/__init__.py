@@ -1,0 +1,1 @@
+"""The tenants file: what it holds, whom it names, and how it is reloaded."""
