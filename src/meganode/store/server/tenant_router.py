@@ -166,7 +166,7 @@ class TenantRouter:
             self._warnings.warning(
                 "refusing the calls of the certificate for %r: %s", ", ".join(names), cause
             )
-        confined = next((name for name in names if name in self._confinements), "")
+        confined = next((name for name in names if self._confinement(name)), "")
         if identity.tenant:
             caller = Caller(confined or names[0], identity.tenant)
             if routes := self._attach(connection, peer, caller, _Way.HIDING if is_hiding else _Way.CLIENT):
@@ -188,7 +188,7 @@ class TenantRouter:
             caller, way, is_allowed = named, _Way.FORWARDED, identity.is_member
         else:
             caller, way, is_allowed = Caller(peer.names[0], named.tenant), _Way.OPERATOR, identity.is_operator
-        if not is_allowed or any(name in self._confinements for name in peer.names):
+        if not is_allowed or any(map(self._confinement, peer.names)):
             return self._refusals[_DENIED]
         if not self.file.allows(caller):
             return self._refusals[_NAMELESS]
@@ -279,8 +279,12 @@ class TenantRouter:
             methods |= self._backend.member_methods()
         return methods
 
+    def _confinement(self, common_name: str) -> Callable[[Methods], Methods] | None:
+        """A common name is one tenant's, so `meganode-gateway:a` is confined as `meganode-gateway` is."""
+        return self._confinements.get(common_name) or self._confinements.get(common_name.partition(":")[0])
+
     def _routes(self, methods: Methods, common_name: str, tasks: Tasks, tenant: str) -> Routes:
-        if confine := self._confinements.get(common_name):
+        if confine := self._confinement(common_name):
             methods = confine(methods)
         posts = tasks.handler(partial(json_gateway.serve, methods)) if self._serves_json else None
         return Routes(methods, posts, self._pages(tenant))
