@@ -21,6 +21,7 @@ from meganode.cli import (
     restore,
     scheduler,
     store,
+    tenants,
     up,
 )
 from meganode.errors import MeganodeError
@@ -42,6 +43,7 @@ app.add_typer(cells.app, name="cells")
 app.add_typer(net.app, name="net")
 app.add_typer(bench.app, name="bench")
 app.add_typer(migrate.app, name="migrate")
+app.add_typer(tenants.app, name="tenants")
 
 
 @app.callback(invoke_without_command=True)

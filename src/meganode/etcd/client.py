@@ -54,15 +54,17 @@ class EtcdClient:
         retry_s: float = 5,
         limits: ClientLimits | None = None,
         clock: Clock = REAL_CLOCK,
+        path_prefix: str = "",
     ) -> None:
+        """`path_prefix` is how a store's operator names a tenant."""
         urls = endpoints.split(",") if isinstance(endpoints, str) else endpoints
-        self._endpoints = Endpoints(urls, tls, limits or ClientLimits())
+        self._endpoints = Endpoints(urls, tls, limits or ClientLimits(), path_prefix)
         self._tls, self._timeout_s, self._retry_s, self.clock = tls, timeout_s, retry_s, clock
         self._is_stock_etcd = False
         self.calls = CallQueue(self._endpoints, timeout_s)
         self.txns = TxnStream(self._endpoints, self.calls)
 
-    def clone(self) -> "EtcdClient":
+    def clone(self, path_prefix: str | None = None) -> "EtcdClient":
         """A client with connections of its own, which starts at the endpoint that this one now uses."""
         return EtcdClient(
             self._endpoints.urls,
@@ -71,6 +73,7 @@ class EtcdClient:
             retry_s=self._retry_s,
             limits=self.channel.limits,
             clock=self.clock,
+            path_prefix=self.channel.path_prefix if path_prefix is None else path_prefix,
         )
 
     async def __aenter__(self) -> Self:
@@ -92,9 +95,9 @@ class EtcdClient:
         return parse_reply(reply, await self._call(method, request, repeatable=repeatable))
 
     async def _call(self, method: str, request: Message, *, repeatable: bool) -> bytes:
-        return await self._call_path(f"/etcdserverpb.{method}", request, repeatable=repeatable)
+        return await self.call_path(f"/etcdserverpb.{method}", request, repeatable=repeatable)
 
-    async def _call_path(self, path: str, request: Message, *, repeatable: bool) -> bytes:
+    async def call_path(self, path: str, request: Message, *, repeatable: bool) -> bytes:
         encoded, retries = request.SerializeToString(), self._retries()
         while True:
             channel = self.channel
@@ -120,7 +123,7 @@ class EtcdClient:
         if not self._is_stock_etcd:
             request = pb.RangeKeysRequest(prefix=prefix, keys=keys[:_RANGE_KEYS_MAX], revision=revision)
             try:
-                return await self._call_path("/meganode.Store/RangeKeys", request, repeatable=True)
+                return await self.call_path("/meganode.Store/RangeKeys", request, repeatable=True)
             except RpcError as error:
                 if error.code != Code.UNIMPLEMENTED:
                     raise

@@ -15,11 +15,15 @@ _RETRY_PAUSE_S = 0.05
 class Endpoints:
     """One endpoint is in use at a time. Each connects when it is first used."""
 
-    def __init__(self, urls: Sequence[str], tls: ssl.SSLContext | None, limits: ClientLimits) -> None:
+    def __init__(
+        self, urls: Sequence[str], tls: ssl.SSLContext | None, limits: ClientLimits, path_prefix: str = ""
+    ) -> None:
         if not urls:
             raise MeganodeError("no endpoint was given")
         self.closed = False
         self._channels = deque(Channel(url.strip(), tls, limits=limits) for url in urls)
+        for channel in self._channels:
+            channel.path_prefix = path_prefix
 
     @property
     def channel(self) -> Channel:

@@ -5,18 +5,19 @@ import pytest
 from meganode.errors import MeganodeError
 from meganode.etcd import etcd_pb2 as pb
 from meganode.etcd.client import EtcdClient
+from meganode.store.migrate.destinations import Destination
 from meganode.store.migrate.migration import migrate
 from meganode.store.migrate.replica import Comparison, Replica
 from tests.support.loops import on_uvloop
 from tests.support.store import servers
 
 
-class Recorder:
+class Recorder(Destination):
     def __init__(self):
         self.records = self.leases = None
         self.discards = 0
 
-    def write(self, _, replica, leases):
+    async def write(self, _, replica, leases):
         self.records, self.leases = {record.key: record.value for record in replica.by_key()}, leases
 
     def discard(self):

@@ -1,1 +1,1 @@
-"""Backups, and new data directories made from a backup or from another store."""
+"""Backups, and the data directories and tenants that are made from a backup or from another store."""

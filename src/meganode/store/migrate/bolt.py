@@ -1,11 +1,12 @@
-"""Writes a bbolt database, the file in which etcd keeps its data, in one pass from sorted entries.
+"""Reads a bbolt database, the file in which etcd keeps its data, or writes one from sorted entries.
 
-The file is an array of pages: two copies of the header, an empty free list, then a B+tree for each bucket,
-leaves first, and last a tree that names the buckets. A node larger than a page runs on into the next ones.
+The file is an array of pages. We write two copies of the header, an empty free list, then a B+tree for each
+bucket, leaves first, and last a tree that names the buckets. A node larger than a page runs on into the next.
 """
 
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from mmap import mmap
 from typing import BinaryIO
 
 Entry = tuple[bytes, bytes]
@@ -23,6 +24,62 @@ _LEAF_ELEMENT = struct.Struct("=IIII")  # flags, distance to the key, key size, 
 _BRANCH_ELEMENT = struct.Struct("=IIQ")  # distance to the key, key size, child's page
 _BUCKET = struct.Struct("=QQ")  # root page, sequence
 _FILE_HEADER = struct.Struct("=IIII16sQQQ")  # magic, version, page size, flags, root, free list, pages, txid
+
+
+class Database:
+    """A file that is malformed raises ValueError or struct.error."""
+
+    def __init__(self, data: mmap) -> None:
+        self._data = data
+        self._page_bytes = _FILE_HEADER.unpack_from(data, _PAGE_HEADER.size)[2]
+        roots = {}  # by transaction
+        for start in (_PAGE_HEADER.size, self._page_bytes + _PAGE_HEADER.size):
+            header = data[start : start + _FILE_HEADER.size]
+            is_whole = data[start + len(header) : start + len(header) + 8] == struct.pack(
+                "=Q", _fnv1a(header)
+            )
+            if is_whole and header.startswith(struct.pack("=II", _MAGIC, _VERSION)):
+                *_, root, _, _, transaction = _FILE_HEADER.unpack(header)
+                roots[transaction] = root
+        if not roots:
+            raise ValueError("it has no bbolt header")
+        self._buckets = dict(self._walk(roots[max(roots)]))
+
+    def entries(self, bucket: bytes) -> Iterator[Entry]:
+        """In the order of their keys."""
+        if bucket not in self._buckets:
+            raise ValueError(f"it has no bucket named {bucket.decode()}")
+        return self._walk(self._buckets[bucket])
+
+    def _walk(self, bucket: bytes) -> Iterator[Entry]:
+        if not (root := _BUCKET.unpack_from(bucket)[0]):
+            yield from _read_leaf(bucket, _BUCKET.size)  # a small bucket has its one page within it
+            return
+        pages, seen = [root], set()
+        while pages:
+            page = pages.pop()
+            start = page * self._page_bytes
+            if page in seen or start >= len(self._data):
+                raise ValueError(f"page {page} is used twice, or is past the end")
+            seen.add(page)
+            _, page_type, count, _ = _PAGE_HEADER.unpack_from(self._data, start)
+            if page_type == _BRANCH:
+                first = start + _PAGE_HEADER.size
+                elements = self._data[first : first + count * _BRANCH_ELEMENT.size]
+                pages += reversed([child for _, _, child in _BRANCH_ELEMENT.iter_unpack(elements)])
+            else:
+                yield from _read_leaf(self._data, start)
+
+
+def _read_leaf(data: bytes | mmap, start: int) -> Iterator[Entry]:
+    page, page_type, count, _ = _PAGE_HEADER.unpack_from(data, start)
+    if page_type != _LEAF:
+        raise ValueError(f"page {page} is neither a branch nor a leaf")
+    for index in range(count):
+        element = start + _PAGE_HEADER.size + index * _LEAF_ELEMENT.size
+        _, distance, key_bytes, value_bytes = _LEAF_ELEMENT.unpack_from(data, element)
+        value = element + distance + key_bytes
+        yield data[value - key_bytes : value], data[value : value + value_bytes]
 
 
 def write_database(file: BinaryIO, buckets: Mapping[bytes, Iterable[Entry]]) -> None:

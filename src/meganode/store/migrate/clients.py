@@ -12,7 +12,7 @@ from meganode.errors import MeganodeError
 from meganode.etcd import etcd_pb2 as pb
 from meganode.etcd.client import EtcdClient, prefix_end
 from meganode.store.migrate import prefixes
-from meganode.store.migrate.metrics import Activity, read_activity
+from meganode.store.migrate.metrics import Activity, ask_activity, is_tenant, read_activity
 
 # kube-apiserver asks each of its stores for its Status every 30 to 45 s.
 POLL_GAP_S = 50.0
@@ -26,6 +26,10 @@ class Access:
     urls: Sequence[str]
     tls: ssl.SSLContext | None
     http_tls: ssl.SSLContext | None  # the same, but offering HTTP/1.1
+    path_prefix: str = ""  # with which an operator names a tenant
+
+    def client_of(self, url: str) -> EtcdClient:
+        return EtcdClient(url, self.tls, timeout_s=10, retry_s=0, path_prefix=self.path_prefix)
 
 
 class ClientDetector:
@@ -39,12 +43,13 @@ class ClientDetector:
         self._say = say
         self._poll_gap_s = poll_gap_s
         self._members: list[str] = []  # empty if their metrics cannot be read
-        self._has_only_events = False
+        self._has_only_events = self._is_tenant = False
 
     async def prepare(self) -> None:
         """Raises if there will be no way to tell, before anyone stops their API servers."""
         self._has_only_events = await prefixes.has_only_events(self._source)
         try:
+            self._is_tenant = await is_tenant(self._source)
             self._members = await self._find_members()
             await self._activity()
         except MeganodeError as error:
@@ -77,8 +82,14 @@ class ClientDetector:
         return ""
 
     async def _activity(self) -> Activity:
-        members = [await read_activity(url, self._access.http_tls) for url in self._members]
+        members = [await self._activity_at(url) for url in self._members]
         return Activity(sum(each.watch_streams for each in members), sum(each.calls for each in members))
+
+    async def _activity_at(self, url: str) -> Activity:
+        if not self._is_tenant:
+            return await read_activity(url, self._access.http_tls)
+        async with self._access.client_of(url) as member:
+            return await ask_activity(member)
 
     async def _api_server_leases(self) -> int:
         request = pb.RangeRequest(
@@ -102,7 +113,7 @@ class ClientDetector:
 
     async def _member_at(self, url: str) -> int | None:
         try:
-            async with EtcdClient(url, self._access.tls, timeout_s=10, retry_s=0) as member:
+            async with self._access.client_of(url) as member:
                 return (await member.status()).header.member_id
         except MeganodeError:
             return None

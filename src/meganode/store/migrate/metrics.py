@@ -1,4 +1,7 @@
-"""Reads from a member's /metrics what its clients are doing. etcd and the store use the same names."""
+"""Reads from a member's /metrics what its clients are doing. etcd and the store use the same names.
+
+A store with tenants tells each one its own figures by a call instead.
+"""
 
 import asyncio
 import ssl
@@ -9,11 +12,16 @@ from functools import partial
 from prometheus_client.parser import text_string_to_metric_families
 
 from meganode.errors import MeganodeError
+from meganode.etcd.client import EtcdClient
+from meganode.etcd.errors import parse_reply
 from meganode.rpc import urls
 from meganode.rpc.dialer import ClientLimits
 from meganode.rpc.http1_client import Http1Client
+from meganode.rpc.status import Code, RpcError
 from meganode.rpc.tls import client_context
 from meganode.rpc.tunnel import open_streams
+from meganode.store.backup.admin import ACTIVITY
+from meganode.store.backup.admin_pb2 import ActivityRequest, ActivityResponse
 
 _WATCH_STREAMS = "etcd_debugging_mvcc_watch_stream_total"
 _CALLS = "grpc_server_started_total"
@@ -24,6 +32,23 @@ _TIMEOUT_S = 10
 class Activity:
     watch_streams: int  # open now
     calls: int  # to etcd's own services, since the member started
+
+
+async def ask_activity(member: EtcdClient) -> Activity:
+    reply = parse_reply(
+        ActivityResponse, await member.call_path(ACTIVITY, ActivityRequest(), repeatable=True)
+    )
+    return Activity(reply.watch_streams, reply.calls)
+
+
+async def is_tenant(server: EtcdClient) -> bool:
+    try:
+        await ask_activity(server)
+    except RpcError as error:
+        if error.code != Code.UNIMPLEMENTED:
+            raise
+        return False
+    return True
 
 
 async def read_activity(url: str, tls: ssl.SSLContext | None) -> Activity:

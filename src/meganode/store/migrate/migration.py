@@ -5,14 +5,16 @@ It only ever reads from the server, so giving up at any point costs nothing.
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from meganode.errors import MeganodeError
 from meganode.etcd import etcd_pb2 as pb
 from meganode.etcd.client import EVERYTHING, EtcdClient, prefix_end
 from meganode.etcd.watch import Watch
 from meganode.rpc.status import Code, RpcError
-from meganode.store.journal.disk import finish_in_thread
+from meganode.store.backup import backup
+from meganode.store.migrate import etcd_snapshot
 from meganode.store.migrate.clients import ClientDetector
 from meganode.store.migrate.destinations import Destination
 from meganode.store.migrate.prefixes import list_prefixes
@@ -65,6 +67,7 @@ async def migrate(
             replica = await _copy(source, prefix)
             if not allow_empty:
                 await _refuse_if_empty(replica, source)
+            destination.check(replica)
             say(f"Copied {len(replica):,} keys at revision {replica.revision}.")
             # Every key is watched, whatever the prefix: any write shows that an API server still runs.
             with source.watch(*EVERYTHING, start_revision=replica.revision + 1) as watch:
@@ -72,7 +75,7 @@ async def migrate(
                 migrated = await _cut_over(follower, destination, quiet_s, say)
             if not allow_empty:
                 await _refuse_if_empty(replica, source)
-            return migrated
+            return replace(migrated, revision=await destination.commit(migrated.revision))
         except BaseException as error:
             destination.discard()
             if not (isinstance(error, RpcError) and error.code == Code.OUT_OF_RANGE):
@@ -81,6 +84,29 @@ async def migrate(
     raise MeganodeError(
         f"the source compacted its history under {_COPIES_MAX} copies in a row; stop its clients first"
     )
+
+
+async def migrate_snapshot(
+    path: Path, prefix: bytes, destination: Destination, revision_bump: int, *, allow_empty: bool = False
+) -> Migrated:
+    """The cluster may have gone on since its snapshot, so the revision is raised as for a restore."""
+    replica, leases = etcd_snapshot.read_snapshot(path, prefix)
+    if not (allow_empty or any(key != COMPACTOR_KEY for key in replica)):
+        which = (
+            f"key that begins with {quoted(prefix)}; correct --prefix" if prefix else "data; check the file"
+        )
+        raise MeganodeError(f"{path} holds no {which}, or pass --allow-empty")
+    destination.check(replica)
+    _add_ended_leases(replica, leases)
+    revision = replica.revision + revision_bump
+    if replica.get(COMPACTOR_KEY) is None:
+        replica.add([backup.compactor_record(revision)])
+    try:
+        await destination.write(revision, replica, leases)
+        return Migrated(len(replica), len(leases), replica.revision, await destination.commit(revision))
+    except BaseException:
+        destination.discard()
+        raise
 
 
 async def verify(
@@ -205,16 +231,20 @@ async def _cut_over(
         if (differences := await _check(replica, source)).count:
             raise MeganodeError(f"the source's events do not add up to its keys: {differences}")
         leases = await _leases(source)
-        for record in replica.by_key():
-            if record.lease:
-                leases.setdefault(record.lease, 1)  # It ran out just now. Its keys must still go.
+        _add_ended_leases(replica, leases)
         migrated = Migrated(len(replica), len(leases), replica.revision, replica.revision + REVISION_GAP)
-        await finish_in_thread(destination.write, migrated.revision, replica, leases)
+        await destination.write(migrated.revision, replica, leases)
 
         if not await follower.other_clients() and await follower.stayed_quiet():
             return migrated
         destination.discard()
         say("A client came back meanwhile, so that copy was discarded.")
+
+
+def _add_ended_leases(replica: Replica, leases: dict[int, int]) -> None:
+    for record in replica.by_key():
+        if record.lease:
+            leases.setdefault(record.lease, 1)  # It ran out just now. Its keys must still go.
 
 
 async def _check(replica: Replica, source: EtcdClient) -> Differences:
@@ -228,7 +258,7 @@ async def _copy(server: EtcdClient, prefix: bytes) -> Replica:
     replica = Replica(prefix)
     async for page in _pages(server, prefix):
         replica.add(page.kvs)
-        replica.revision = page.header.revision
+        replica.revision, replica.cluster_id = page.header.revision, page.header.cluster_id
     return replica
 
 

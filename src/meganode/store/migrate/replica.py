@@ -13,6 +13,7 @@ class Replica:
     def __init__(self, prefix: bytes) -> None:
         self.prefix = prefix
         self.revision = 0
+        self.cluster_id = 0  # the source's, if it is running
         # Clients' writes, to any key. Leases go on expiring after every client has stopped.
         self.client_writes = 0
         self._encoded: dict[bytes, bytes] = {}  # a decoded message is several times the size
@@ -22,6 +23,10 @@ class Replica:
 
     def __iter__(self) -> Iterator[bytes]:
         return iter(self._encoded)
+
+    @property
+    def encoded_bytes(self) -> int:
+        return sum(map(len, self._encoded.values()))
 
     def get(self, key: bytes) -> pb.KeyValue | None:
         encoded = self._encoded.get(key)

@@ -14,11 +14,16 @@ from meganode.store.formats_pb2 import Peer
 from meganode.store.server import Services
 from meganode.store.server.handlers import at_once
 from meganode.store.server.maintenance import ETCD_CLUSTER_VERSION, ETCD_VERSION
+from meganode.store.server.tenant_admin import OPERATOR_METHODS, TenantAdmin
 from meganode.store.snapshot.replica import Replica
 from meganode.store.snapshot.replicas import Replicas
 
 # With tenants: what an operator may ask of the leader, and whether its client sends a stream.
-STORE_METHODS = {"/etcdserverpb.Maintenance/Alarm": False, "/etcdserverpb.Maintenance/Defragment": False}
+STORE_METHODS = {
+    "/etcdserverpb.Maintenance/Alarm": False,
+    "/etcdserverpb.Maintenance/Defragment": False,
+    **OPERATOR_METHODS,
+}
 # A standby forwards it, to learn whether it can.
 PROBE_METHOD = "/etcdserverpb.KV/Range"
 
@@ -113,7 +118,7 @@ class MemberStatus:
             return self.services.methods
         store.on_tenant_changed = self._forget_tenant
         probe = at_once(pb.RangeRequest, lambda _: pb.RangeResponse(header=self._header(0)))
-        methods = self.services.methods
+        methods = self.services.methods | TenantAdmin(store).methods()
         return {PROBE_METHOD: probe, **{path: methods[path] for path in STORE_METHODS}}
 
     def services_of(self, tenant: str) -> Services | None:

@@ -21,9 +21,11 @@ from meganode.rpc.tasks import Tasks
 from meganode.rpc.tls import peer_names
 from meganode.runtime.health import Page
 from meganode.runtime.throttle import ThrottledLog
+from meganode.store.backup.admin import ACTIVITY
+from meganode.store.backup.admin_pb2 import ActivityRequest, ActivityResponse
 from meganode.store.server import LEADER_METHODS, health, json_gateway
 from meganode.store.server.concurrency import ConcurrencyService
-from meganode.store.server.handlers import Refused
+from meganode.store.server.handlers import Refused, at_once
 from meganode.store.server.hiding import hide_collections
 from meganode.store.server.member_status import MemberStatus
 from meganode.store.tenants import paths
@@ -149,6 +151,14 @@ class TenantRouter:
                 _count_calls(counts, served.routes, served.prefix)
         return counts
 
+    def _activity(self, name: str) -> ActivityResponse:
+        services = self._member.tenant_services.get(name)
+        begun = ((path, count) for (path, code), count in self.calls(name).items() if code is None)
+        return ActivityResponse(
+            watch_streams=services.watch.streams if services else 0,
+            calls=sum(count for path, count in begun if path.startswith("/etcdserverpb.")),
+        )
+
     # Connections
 
     def admit(self, connection: ServerConnection, names: tuple[str, ...], is_hiding: bool) -> Routes:
@@ -258,6 +268,7 @@ class TenantRouter:
         methods = {
             **methods,
             **self._member.methods(caller.tenant),
+            ACTIVITY: at_once(ActivityRequest, lambda _: self._activity(caller.tenant)),
             **ConcurrencyService(methods, tasks).methods(),
             **health.methods(self._member, tasks),
         }
