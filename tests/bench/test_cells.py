@@ -25,8 +25,16 @@ def test_sizes_that_cannot_work_are_refused(sizes):
 
 
 @pytest.mark.slow
-def test_a_gang_spans_cells_and_moves_from_a_frozen_one(tmp_path):
-    flags = ["--nodes=120", "--cells=3", "--cell-grace-period=2s", "--dir", tmp_path / "d", "-ojson"]
+def test_a_gang_spans_cells_and_moves_from_a_lost_one(tmp_path):
+    flags = [
+        "--nodes=120",
+        "--cells=3",
+        "--cell-grace-period=1s",
+        "--failure=stop",
+        "--dir",
+        tmp_path / "d",
+        "-ojson",
+    ]
     result = meganode("bench", "cells", *flags)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)

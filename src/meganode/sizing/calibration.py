@@ -205,7 +205,8 @@ def _cells(report: _Report) -> _Findings:
     idle, busy, failover = report["memory_at_all"], report["memory_with_gang"], report["failover"]
     yield "serve_base_memory", idle["serve_bytes"] - report["cells"] * CONSTANTS["serve_cell_memory"].value
     yield "parent_base_memory", busy["control_plane_bytes"]
-    yield "cell_probe_delay", failover["lost_s"] - failover["grace_period_s"]
+    if failover["failure"] == "freeze":
+        yield "cell_probe_delay", failover["lost_s"] - failover["grace_period_s"]
     if (pods := report["gang_pods"]) >= _GANG_PODS_MIN:
         yield "serve_pod_memory", (busy["serve_bytes"] - idle["serve_bytes"]) / pods
         yield "reserve_pod_time", report["reserved_s"] / pods

@@ -128,6 +128,10 @@ async def test_it_does_not_begin_while_another_cell_is_unhealthy():
         rig.cells["b"].scheduler.kill()
         assert "before a: b is unhealthy (its scheduler makes no offers" in await rig.finish(begin(rig, ran))
         assert (ran, cordoned(rig)) == ([], [])
+        rig.cells["b"].restart_scheduler()
+        rig.kubelets["b"].kill()
+        await rig.advance(41)
+        assert "b is unhealthy (only 0 of its 2 nodes" in await rig.finish(begin(rig, ran))
         await rig.finish(begin(rig, ran, ignored=["b"]))
         assert ran == ["a"]
 

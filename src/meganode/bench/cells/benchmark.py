@@ -44,9 +44,10 @@ class Memory:
 
 @dataclass(frozen=True)
 class Failover:
-    """Times are from when the cell was frozen."""
+    """Times are from when the cell was told to fail."""
 
     cell: str
+    failure: str  # freeze or stop
     pods_lost: int
     grace_period_s: float
     lost_s: float
@@ -107,8 +108,11 @@ class _Timeline(ObjectInformer):
 
 
 class Benchmark:
-    def __init__(self, sandbox: CellsSandbox, shape: Shape, grace_period_s: float, say: Say) -> None:
+    def __init__(
+        self, sandbox: CellsSandbox, shape: Shape, grace_period_s: float, failure: str, say: Say
+    ) -> None:
         self._sandbox, self._shape, self._grace_period_s, self._say = sandbox, shape, grace_period_s, say
+        self._failure = failure
         self._faults: list[str] = []
 
     def run(self) -> Result:
@@ -150,14 +154,14 @@ class Benchmark:
                 self._faults.append(f"the gang has {len(first.shares)} cells, where {shape.span} are fewest")
 
             lost = first.attempt.shares[0]
-            self._say(f"Freezing {lost.cell}")
+            self._say(f"Failing {lost.cell}: {self._failure}")
             cells.remove(lost.cell)
-            frozen_at = time.monotonic()
-            await asyncio.to_thread(cluster.cells[lost.cell].freeze)
-            lost_at = await self._lost_at(session, lost.cell)
+            victim, failed_at = cluster.cells[lost.cell], time.monotonic()
+            fail = asyncio.to_thread(victim.freeze if self._failure == "freeze" else victim.stop)
+            lost_at, _ = await asyncio.gather(self._lost_at(session, lost.cell), fail)
             second = await self._started(session, timeline, shape.pods, cells, first.attempt.number)
-        after_freeze = (round(at - frozen_at, 2) for at in (lost_at, second.reserved_at, second.running_at))
-        lost_s, reserved_s, running_s = after_freeze
+        after_failure = (round(at - failed_at, 2) for at in (lost_at, second.reserved_at, second.running_at))
+        lost_s, reserved_s, running_s = after_failure
         return Result(
             nodes=shape.nodes,
             cells=shape.cells,
@@ -170,7 +174,14 @@ class Benchmark:
             memory_at_all=at_all,
             memory_with_gang=with_gang,
             failover=Failover(
-                lost.cell, lost.count, self._grace_period_s, lost_s, reserved_s, running_s, second.shares
+                lost.cell,
+                self._failure,
+                lost.count,
+                self._grace_period_s,
+                lost_s,
+                reserved_s,
+                running_s,
+                second.shares,
             ),
             faults=self._faults,
             machine=self._sandbox.finish().machine,
@@ -246,7 +257,7 @@ def describe(result: Result) -> str:
         "Parent's memory": "",
         **{f"  {one.nodes:,} nodes": memory(one) for one in (result.memory_at_a_tenth, result.memory_at_all)},
         "  with the gang": memory(result.memory_with_gang),
-        "Failover": f"{failover.cell} was frozen, with {failover.pods_lost:,} of the pods",
+        "Failover": f"{failover.failure} of {failover.cell}, which had {failover.pods_lost:,} of the pods",
         "  lost": f"{seconds(failover.lost_s)}, with a grace period of {failover.grace_period_s:g} s",
         "  reserved again": f"{seconds(failover.reserved_s)}: {shares(failover.shares)}",
         "  running again": seconds(failover.running_s),

@@ -42,6 +42,7 @@ class Census:
     nodes_ready: int = 0
     # A node stays Ready for most of a minute after its kubelet dies. Its Lease tells sooner.
     nodes_renewing: int = 0
+    nodes_expired: int = 0  # Ready, though their Leases have run out
     manager_is_renewing: bool = False
     versions: Versions = Versions()  # noqa: RUF009
     running: Counter[str] = field(default_factory=Counter)
@@ -64,8 +65,10 @@ async def take(session: Session, cell: str, is_parent: bool, since: Versions | N
         newest = 0
         async for key, version, value in session.each(cluster, kinds.LEASES, _NODE_LEASES):
             newest = max(newest, version)
-            if version > since.nodes and kinds.split_key(key)[1] in ready:
-                census.nodes_renewing += is_held(value, session.clock.time())
+            if kinds.split_key(key)[1] in ready:
+                is_alive = is_held(value, session.clock.time())
+                census.nodes_renewing += is_alive and version > since.nodes
+                census.nodes_expired += not is_alive
         manager = await session.ask(cluster.get(kinds.LEASES, _MANAGER_LEASE))
         if manager and manager.version > since.manager:
             census.manager_is_renewing = is_held(manager.value, session.clock.time())

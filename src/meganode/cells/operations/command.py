@@ -35,7 +35,7 @@ class Command:
             context = context_in(names.KUBECONFIG_KEY, kubeconfig.decode(errors="replace"))
             check_kubeconfig(context, self._settings)
         guard = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", _GUARD, str(len(kubeconfig)), *self._arguments),
+            *(sys.executable, "-I", str(_GUARD), str(len(kubeconfig)), *self._arguments),
             stdin=asyncio.subprocess.PIPE,
             env=os.environ | {CELL_VARIABLE: cell},
             start_new_session=True,

@@ -55,8 +55,8 @@ class Health(NamedTuple):
         if not now.nodes_ready and not is_parent(profile):
             yield f"none of its {now.nodes:,} nodes is Ready" if now.nodes else "it has no nodes"
         elif before is None:
-            if self._is_short(now.nodes_ready, now.nodes):
-                yield f"only {now.nodes_ready:,} of its {now.nodes:,} nodes are Ready"
+            if self._is_short(alive := now.nodes_ready - now.nodes_expired, now.nodes):
+                yield f"only {alive:,} of its {now.nodes:,} nodes are Ready and hold their Leases"
         elif self._is_short(now.nodes_ready, before.nodes_ready):
             yield f"{now.nodes_ready:,} nodes are Ready, and {before.nodes_ready:,} were before"
         elif self._is_short(now.nodes_renewing, before.nodes_renewing):

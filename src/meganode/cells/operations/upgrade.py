@@ -10,7 +10,7 @@ from meganode.cells.operations import census, drain, health, lock
 from meganode.cells.operations.health import Baseline, Health
 from meganode.cells.operations.record import Current, Record, Step, Store
 from meganode.cells.operations.session import Session, Snapshot, is_parent, is_set
-from meganode.cells.operations.workloads import is_observed
+from meganode.cells.operations.workloads import is_observed, of_deployment
 from meganode.errors import MeganodeError
 
 # Given a cell's name and the data of its Secret. Raises MeganodeError if it fails.
@@ -169,7 +169,7 @@ class _Upgrade:
         stays_closed = current.was_cordoned or current.was_draining
         moved = [] if stays_closed else health.deployments_moved(parent, cell, before)
         if moved:
-            self._say(f"{cell}: uncordoning it, and giving it back its share of {len(moved):,} Deployments")
+            self._say(f"{cell}: uncordoning it, and giving it back its share of the Deployments")
             await self._restore_marks(current)
             await drain.rebalance(session, moved)
 
@@ -179,7 +179,13 @@ class _Upgrade:
             waits = (f"`cells serve` has not yet divided Deployment {key}" for key in unseen)
             return [*self._problems(current, now), *waits]
 
-        await self._wait(current, runs_its_work, deadline)
+        parent = (await self._wait(current, runs_its_work, deadline)).parent
+        # `cells serve` may have divided them before it heard of the uncordon. A small one may have no share
+        # here in any case, so this is tried only once more.
+        known = (key for key in moved if key in parent.deployments)
+        if absent := [key for key in known if cell not in of_deployment(parent.deployments[key]).shares]:
+            await drain.rebalance(session, absent)
+            await self._wait(current, runs_its_work, deadline)
 
     async def _wait(self, current: Current, check: _Check, deadline: float) -> Health:
         said, looks = "", self._session.looks()

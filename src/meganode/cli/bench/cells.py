@@ -1,5 +1,6 @@
 """`meganode bench cells`."""
 
+import enum
 from typing import Annotated
 
 import typer
@@ -11,6 +12,11 @@ from meganode.cli.up import DirectoryOption, running
 from meganode.errors import MeganodeError
 
 
+class Failure(enum.StrEnum):
+    FREEZE = "freeze"
+    STOP = "stop"
+
+
 def cells(
     nodes: Annotated[int, typer.Option(min=1, metavar="N", help="Simulated nodes, in all.")] = 1_000_000,
     cells: Annotated[int, typer.Option(min=3, metavar="N", help="Cells.")] = 10,
@@ -20,6 +26,9 @@ def cells(
     cell_grace_period: Annotated[
         str, typer.Option(metavar="DURATION", help="How long a cell may be silent before its share moves.")
     ] = "10s",
+    failure: Annotated[
+        Failure, typer.Option(help="Whether the lost cell is silent, or refuses connections.")
+    ] = Failure.FREEZE,
     directory: DirectoryOption = None,
     kube_binaries: KubeBinaries = None,
     output: OutputOption = Output.TEXT,
@@ -51,7 +60,7 @@ def cells(
     memory.require_room(grown, memory.available_bytes(), parts)
     sandbox = CellsSandbox(settings)
     with running(sandbox, output, stop_is_failure=True) as progress:
-        result = benchmark.Benchmark(sandbox, shape, grace_period_s, progress.say).run()
+        result = benchmark.Benchmark(sandbox, shape, grace_period_s, failure.value, progress.say).run()
     print_result(output, result, lambda result: print(f"\n{benchmark.describe(result)}"))
     if result.faults:
         raise MeganodeError(result.faults[0])
