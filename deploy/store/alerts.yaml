@@ -53,8 +53,10 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The store at {{ $labels.instance }} has used {{ $value | humanizePercentage }} of its quota.
-          description: Find the kind that grows in meganode_store_kind_live_bytes, or raise --quota-backend-bytes.
+          summary: >-
+            {{ with $labels.tenant }}Tenant {{ . }} of the{{ else }}The{{ end }} store at {{ $labels.instance }}
+            has used {{ $value | humanizePercentage }} of its quota.
+          description: Find the kind that grows in meganode_store_kind_live_bytes, or raise the quota.
 
       - alert: MeganodeStoreQuotaFull
         expr: >-
@@ -62,7 +64,9 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The store at {{ $labels.instance }} is full, or about to be.
+          summary: >-
+            {{ with $labels.tenant }}Tenant {{ . }} of the{{ else }}The{{ end }} store at {{ $labels.instance }}
+            is full, or about to be.
           description: When full it refuses new objects. Heartbeats and deletions still work, so delete objects.
 
       - alert: MeganodeStoreSlowDisk
@@ -94,16 +98,40 @@ groups:
         expr: min_over_time(meganode_store_kind_watcher_lag_events[5m]) > 1000
         labels: {severity: warning}
         annotations:
-          summary: A watcher of {{ $labels.kind }} has stayed behind at {{ $labels.instance }} for five minutes.
+          summary: >-
+            A watcher of {{ $labels.kind }}{{ with $labels.tenant }} in tenant {{ . }}{{ end }}
+            has stayed behind at {{ $labels.instance }} for five minutes.
           description: If history runs out, it must list again. Look for a starved kube-apiserver.
 
       - alert: MeganodeStoreRequestsFailing
         expr: >-
-          sum by (job, instance) (rate(grpc_server_handled_total{job=~".*meganode-store.*", grpc_type="unary",
+          sum by (job, instance, tenant) (rate(grpc_server_handled_total{job=~".*meganode-store.*", grpc_type="unary",
             grpc_code=~"Unknown|Internal|Unavailable|ResourceExhausted|DeadlineExceeded"}[5m]))
-          / sum by (job, instance) (rate(grpc_server_handled_total{grpc_type="unary"}[5m])) > 0.01
+          / sum by (job, instance, tenant) (rate(grpc_server_handled_total{grpc_type="unary"}[5m])) > 0.01
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.instance }} fail."
+          summary: >-
+            {{ $value | humanizePercentage }} of the calls{{ with $labels.tenant }} of tenant {{ . }}{{ end }}
+            to {{ $labels.instance }} fail.
           description: grpc_server_handled_total shows which methods, and with which codes.
+
+      - alert: MeganodeStoreTenantsFileInvalid
+        expr: meganode_store_tenants_file_valid == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The tenants file of the store at {{ $labels.instance }} has a mistake.
+          description: The store goes on with the last good one, but cannot restart. Its log names the place.
+
+      - alert: MeganodeStoreTenantsNearCapacity
+        expr: >-
+          sum by (job, instance) (etcd_mvcc_db_total_size_in_bytes)
+          / on (job, instance) meganode_store_tenants_capacity_bytes > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The tenants at {{ $labels.instance }} together hold {{ $value | humanizePercentage }}
+            of --quota-backend-bytes.
+          description: Only each tenant's own quota is enforced. Add memory, or move a tenant to another store.

@@ -23,7 +23,7 @@ Checks = Mapping[str, str]  # by name: why each fails, or "" if it passes
 Query = Mapping[str, list[str]]
 
 _TEXT = ((b"content-type", b"text/plain; charset=utf-8"),)
-_METRICS = ((b"content-type", b"text/plain; version=0.0.4; charset=utf-8"),)
+METRICS_HEADERS = ((b"content-type", b"text/plain; version=0.0.4; charset=utf-8"),)
 
 
 class Page(NamedTuple):
@@ -61,7 +61,7 @@ class HealthEndpoints:
         query = parse_qs(query_text, keep_blank_values=True)
         match path.split("/"):
             case ["", "metrics"] if self._registry is not None:
-                return Page(HTTPStatus.OK, _METRICS, self._render_metrics(self._registry))
+                return Page(HTTPStatus.OK, METRICS_HEADERS, self._render_metrics(self._registry))
             case ["", probe] if probe in self._probes:
                 checks, excluded = self._probes[probe](), query.get("exclude", [])
                 return _report({name: checks[name] for name in checks if name not in excluded}, query)

@@ -49,7 +49,10 @@ def test_every_metric_named_is_served(store, source):
     )
     assert len(named) >= 8
     for name, selector in named:
+        if name.startswith("meganode_store_tenant"):
+            continue  # tenants/test_routing.py looks for every name and label in a store with tenants
         assert name in served
+        selector = selector.replace('tenant=~"$tenant"', "")  # "All" also matches a series with no such label
         assert set(re.findall(r"(\w+)[=!]", selector)) <= served[name] | ADDED_BY_PROMETHEUS, name
 
 

@@ -9,17 +9,29 @@ A tenant's one client has the tenant's name as its common name.
 
 import json
 import ssl
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import grpc
+from aetcd import rpc as pb
 
 from meganode.sandbox.pki.certificates import Authority
 from meganode.sandbox.supervisor import addresses
 from tests.support.kube.cluster import eventually
 from tests.support.store import servers
 from tests.support.store.group import StoreGroup
+from tests.support.store.independent_client import TIMEOUT_S, Client, Refusal, outcome
 
 OPERATOR = "operator"
+DENIED = Refusal(grpc.StatusCode.PERMISSION_DENIED, "etcdserver: permission denied")
+
+
+def is_denied(reply):
+    return isinstance(reply, Refusal) and reply.code == DENIED.code
+
+
+def first_reply(client, path, message):
+    return outcome(next, client.channel.stream_stream(path)(iter([message]), TIMEOUT_S))
 
 
 class Tenants:
@@ -61,6 +73,21 @@ class Tenants:
         for member in group.members:
             _with_metrics(member)
         return group
+
+    @contextmanager
+    def clients(self, server):
+        """Yields a function that makes a new connection as a common name."""
+        with ExitStack() as stack:
+            yield lambda name, address=server.address: stack.enter_context(
+                Client(address, self.credentials(name))
+            )
+
+    @staticmethod
+    def open_watch(client, key):
+        """The replies that follow its creation."""
+        replies = client.watches.Watch(iter([pb.WatchRequest(create_request={"key": key})]), TIMEOUT_S)
+        assert next(replies).created
+        return replies
 
     def pair(self, common_name):
         if common_name not in self._pairs:

@@ -95,12 +95,13 @@ def confirmed(tenant: Tenant, handler: Handler) -> Handler:
 class Refused(Handler):
     """Fails every call as soon as it begins, whatever the method."""
 
-    def __init__(self, error: RpcError) -> None:
+    def __init__(self, error: RpcError | Callable[[], RpcError]) -> None:
         super().__init__(client_streaming=True)
         self._error = error
 
     def on_open(self, call: Call) -> int:
-        return call.fail(self._error.code, self._error.message)
+        error = self._error() if callable(self._error) else self._error
+        return call.fail(error.code, error.message)
 
     def on_message(self, call: Call, message: bytes) -> int:
         return self.on_open(call)

@@ -18,6 +18,7 @@ from meganode.store.server.confinement import confine
 from meganode.store.server.hiding import hide_collections
 from meganode.store.server.member_status import MemberStatus
 from meganode.store.server.metrics import Metrics
+from meganode.store.server.tenant_metrics import MetricsServer
 from meganode.store.server.tenant_router import CONNECTIONS_MAX, Backend, Methods, TenantRouter, TenantServer
 from meganode.store.settings import Settings, Tenancy
 from meganode.store.tenants.file import TenantsFile
@@ -144,7 +145,7 @@ async def listening_for_tenants(
         router.configure(file)
 
     clients, hiding = TenantServer(router, limits), TenantServer(router, limits, is_hiding=True)
-    probes = Server({}, pages=health.endpoints(member, None).get)
+    probes = MetricsServer(member, router, reloader, clients)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(router.close)
         bound = await stack.enter_async_context(

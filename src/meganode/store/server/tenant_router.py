@@ -108,15 +108,14 @@ class TenantRouter:
         self._member, self._backend, self._confinements = member, backend, confinements
         self._pages, self._serves_json, self._request_bytes_max = pages, serves_json, request_bytes_max
         self._tasks = Tasks(request_bytes_max)
+        self._every_path = [*LEADER_METHODS, *self._own_methods("", {}, self._tasks)]
         self._tenants: dict[str, _ServedTenant] = {}
+        self._awaited: set[str] = set()  # tenants whose clients came before the store had them
         self._store_routes: dict[tuple[Identity, str], Routes] = {}
         self._peers: dict[ServerConnection, _Peer] = {}
         self._by_names: defaultdict[tuple[str, ...], set[ServerConnection]] = defaultdict(set)
-        self._refusals = {
-            error: _refusing_route(error) for error in (_DENIED, _NAMELESS, _NO_TENANT, _SECOND_TENANT)
-        }
         self._warnings = ThrottledLog(_log, _WARNING_INTERVAL_S)
-        self.refused_connections = 0
+        self.refused_calls = 0  # of certificates that the file does not allow
         member.on_tenant_changed = self._on_tenant_changed
 
     def configure(self, file: TenantsFile) -> None:
@@ -169,19 +168,14 @@ class TenantRouter:
         if count > TENANT_CONNECTIONS_MAX and not identity.is_member:
             connection.abort(f"{identity.tenant or names!r} has {TENANT_CONNECTIONS_MAX} connections already")
         if identity == NOBODY:
-            self.refused_connections += 1
-            cause = (
-                "its names are not all in one place" if len(names) > 1 else "it is not in the tenants file"
-            )
-            self._warnings.warning(
-                "refusing the calls of the certificate for %r: %s", ", ".join(names), cause
-            )
-        confined = next((name for name in names if self._confinement(name)), "")
+            return self._refusing_routes(Refused(partial(self._refuse_nobody, names)))
+        confined = next(filter(self._confinement, names), "")
         if identity.tenant:
             caller = Caller(confined or names[0], identity.tenant)
             if routes := self._attach(connection, peer, caller, _Way.HIDING if is_hiding else _Way.CLIENT):
                 return routes
-            identity = NOBODY
+            self._awaited.add(identity.tenant)
+            return self._refusing_routes(Refused(_NO_TENANT))
         if (identity, confined) not in self._store_routes:
             methods = self._store_methods(identity)
             self._store_routes[identity, confined] = self._routes(methods, confined, self._tasks, "")
@@ -191,22 +185,22 @@ class TenantRouter:
         peer = self._peers[connection]
         identity, named = peer.identity, paths.caller_of(path)
         if identity == NOBODY:
-            return self._refusals[_NAMELESS]
+            return _refusing_route(self._refuse_nobody(peer.names))
         if named is None:
-            return self._refusals[_DENIED] if path.startswith("/meganode.") else None
+            return _refusing_route(_DENIED) if path.startswith("/meganode.") else None
         if named.common_name:
             caller, way, is_allowed = named, _Way.FORWARDED, identity.is_member
         else:
             caller, way, is_allowed = Caller(peer.names[0], named.tenant), _Way.OPERATOR, identity.is_operator
         if not is_allowed or any(map(self._confinement, peer.names)):
-            return self._refusals[_DENIED]
+            return _refusing_route(_DENIED)
         if not self.file.allows(caller):
-            return self._refusals[_NAMELESS]
+            return _refusing_route(self._refuse_nobody((caller.common_name,)))
         if peer.key:
-            return None if peer.key == (caller, way) else self._refusals[_SECOND_TENANT]
+            return None if peer.key == (caller, way) else _refusing_route(_SECOND_TENANT)
         routes = self._attach(connection, peer, caller, way)
         if routes is None:
-            return self._refusals[_NO_TENANT]
+            return _refusing_route(_NO_TENANT)
         connection.routes = routes.all + connection.routes
         return routes.by_path.get(path)
 
@@ -237,9 +231,11 @@ class TenantRouter:
         if tenant := self._tenants.get(name):
             for common_name, way in list(tenant.by_key):
                 self._drop(Caller(common_name, name), way)
-        for names, connections in list(self._by_names.items()):
-            if self.file.identify(names).tenant == name:
-                self._close(connections)  # they came while the store had no such tenant
+        if name in self._awaited:
+            self._awaited.remove(name)
+            for names, connections in list(self._by_names.items()):
+                if self.file.identify(names).tenant == name:
+                    self._close(connections)
 
     def _drop(self, caller: Caller, way: _Way) -> None:
         tenant = self._tenants[caller.tenant]
@@ -265,25 +261,36 @@ class TenantRouter:
             return None
         if way is _Way.FORWARDED:
             return _prefixed(paths.forwarding_prefix(caller), methods)
-        methods = {
-            **methods,
-            **self._member.methods(caller.tenant),
-            ACTIVITY: at_once(ActivityRequest, lambda _: self._activity(caller.tenant)),
-            **ConcurrencyService(methods, tasks).methods(),
-            **health.methods(self._member, tasks),
-        }
+        methods = {**methods, **self._own_methods(caller.tenant, methods, tasks)}
         if way is _Way.OPERATOR:
             return _prefixed(paths.operator_prefix(caller.tenant), methods)
         if way is _Way.HIDING:
             methods = hide_collections(methods)
         return _Served(self._routes(methods, caller.common_name, tasks, caller.tenant), "")
 
+    def _own_methods(self, tenant: str, leaders: Methods, tasks: Tasks) -> Methods:
+        """Those that each member answers itself."""
+        return {
+            **self._member.methods(tenant),
+            ACTIVITY: at_once(ActivityRequest, lambda _: self._activity(tenant)),
+            **ConcurrencyService(leaders, tasks).methods(),
+            **health.methods(self._member, tasks),
+        }
+
+    def _refusing_routes(self, refused: Handler) -> Routes:
+        return self._routes(dict.fromkeys(self._every_path, refused), "", self._tasks, "")
+
+    def _refuse_nobody(self, names: tuple[str, ...]) -> RpcError:
+        self.refused_calls += 1
+        self._warnings.warning(
+            "refused a call: the tenants file does not allow the common names %r", list(names)
+        )
+        return _NAMELESS
+
     def _store_methods(self, identity: Identity) -> Methods:
-        """Those of a certificate that is no tenant's. It reaches no keyspace, not even the store's root."""
+        """An operator's, a member's or a monitor's. They reach no keyspace, not even the store's root."""
         own = {**self._member.methods(), **health.methods(self._member, self._tasks)}
-        refused = Refused(_NAMELESS if identity == NOBODY else _DENIED)
-        every_path = (*LEADER_METHODS, *own, *ConcurrencyService({}, self._tasks).methods())
-        methods: dict[str, Handler] = dict.fromkeys(every_path, refused)
+        methods: dict[str, Handler] = dict.fromkeys(self._every_path, Refused(_DENIED))
         if identity.is_operator:
             methods |= {**own, **self._backend.operator_methods()}
         if identity.is_member:
