@@ -270,7 +270,9 @@ def _read_tenants(
 
     own_names = tuple(tls.common_names(member_certificate)) if member_certificate else ()
     interpreter = Interpreter(str(path), settings, parse_size, own_names, adopter)
-    reloader = Reloader(path, lambda: interpreter.interpret(documents.read_settings(path, Document)))
+    reloader = Reloader(
+        path, lambda: interpreter.interpret(documents.read_settings(path, Document, unique_keys=True))
+    )
     if adopter and adopter not in reloader.file.tenancy.tenants:
         raise MeganodeError(f"--adopt-as {adopter} names no tenant in {path}")
     return reloader

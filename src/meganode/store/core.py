@@ -109,7 +109,8 @@ class Store:
         existing = {tenant.name for tenant in self._all.values()}
         for name, settings in tenancy.tenants.items():
             if tenant := self.tenants.get(name):
-                tenant.configure(settings)
+                if tenant.settings is not settings:
+                    tenant.configure(settings)
             elif name not in existing and not self._stopping.is_set():
                 self.tenants[name] = self._serve(self.replicas.add(name))
                 self.tenants[name].start()

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -12,6 +12,7 @@ from meganode.errors import MeganodeError
 # Where kube-apiserver keeps Leases, with the default --etcd-prefix and with OpenShift's.
 _LEASE_ROOTS = ("/registry/leases/", "/kubernetes.io/leases/")
 _NODE_LEASES = "kube-node-lease/"
+_TENANTS_PER_STEP = 32
 
 
 class Durability(StrEnum):
@@ -45,6 +46,16 @@ class Tenancy:
     # By name. They differ from the store's own settings only in their limits.
     tenants: Mapping[str, Settings]
     adopter: str = ""  # the tenant that takes the keys of a store that had no tenants
+
+    def in_steps(self, known: Container[str]) -> Iterator["Tenancy"]:
+        """Each has a few more of the tenants that are not `known`, and the last is this one."""
+        so_far = {name: settings for name, settings in self.tenants.items() if name in known}
+        new = [name for name in self.tenants if name not in known]
+        for count, name in enumerate(new[:-1], 1):
+            so_far[name] = self.tenants[name]
+            if count % _TENANTS_PER_STEP == 0:
+                yield Tenancy(dict(so_far), self.adopter)
+        yield self
 
 
 def check_volatile(prefix: str) -> None:

@@ -26,11 +26,20 @@ _CHUNK_BYTES = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def read_settings(path: str | os.PathLike[str], schema: type[T], *, is_secret: bool = False) -> T:
-    """A file of one document, as a msgspec Struct. With `is_secret`, no message quotes a line of it."""
+def read_settings(
+    path: str | os.PathLike[str], schema: type[T], *, is_secret: bool = False, unique_keys: bool = False
+) -> T:
+    """A file of one document, as a msgspec Struct. With `is_secret`, no message quotes a line of it.
+
+    Of two equal keys the later counts, as in kubectl, unless `unique_keys` makes that a mistake.
+    """
     origin = os.fspath(path)
     text = read_text(origin, SETTINGS_BYTES_MAX)
-    documents = [document for document in parse(origin, text, is_secret=is_secret) if document is not None]
+    if unique_keys:
+        parsed = _yaml_documents(origin, text, is_secret, unique_keys=True)
+    else:
+        parsed = parse(origin, text, is_secret=is_secret)
+    documents = [document for document in parsed if document is not None]
     if len(documents) > 1:
         raise MeganodeError(f"{origin}: expected one document, found {len(documents)}")
     return as_settings(origin, documents[0] if documents else {}, schema)
@@ -143,11 +152,11 @@ def _json_documents(text: str) -> list[Any]:
     return documents
 
 
-def _yaml_documents(origin: str, text: str, is_secret: bool) -> list[Any]:
+def _yaml_documents(origin: str, text: str, is_secret: bool, *, unique_keys: bool = False) -> list[Any]:
     from meganode.kube.files import yaml_reader  # PyYAML is slow to import, and JSON does not need it.
 
     try:
-        return yaml_reader.load_all(text, DEPTH_MAX)
+        return yaml_reader.load_all(text, DEPTH_MAX, unique_keys=unique_keys)
     except yaml_reader.YamlError as error:
         # As a literal, the line shows the tab or the odd space that is often the cause.
         line = "".join(text.split("\n", error.line)[error.line - 1 : error.line])

@@ -53,13 +53,15 @@ class _Collection:
     start_bytes: int = 0
     depth: int = 1
     key: Any = _NO_KEY
+    written_keys: set[str] | None = None  # which leaves out those that `<<` brought
 
 
-def load_all(text: str, depth_max: int) -> list[Any]:
+def load_all(text: str, depth_max: int, *, unique_keys: bool = False) -> list[Any]:
     """Each document. An alias is the same object as its anchor, so copy before changing one in place."""
     if "\ufeff" in text:
         text = _INNER_BYTE_ORDER_MARK.sub(r"\1", text)
     builder = _Builder(depth_max, ALIASED_BYTES_MAX + _ALIASED_BYTES_PER_BYTE * len(text), "\\'" in text)
+    builder.wants_unique_keys = unique_keys
     text = text.replace("\\'", _NONCHARACTER_ESCAPE + "'")
     data = text.encode()
     try:
@@ -84,6 +86,7 @@ class _Builder:
 
     def __init__(self, depth_max: int, aliased_bytes_max: int, has_swapped_escapes: bool) -> None:
         self.documents: list[Any] = []
+        self.wants_unique_keys = False
         self._open = [_Collection(self.documents)]
         self._anchors: dict[str, _Anchor] = {}
         self._bytes = self._aliased_bytes = 0
@@ -163,6 +166,8 @@ class _Builder:
             parent.depth = depth + 1
         if parent.key is _NO_KEY and type(parent.value) is dict:
             parent.key = value if type(value) is str else yaml_scalars.json_key(value)
+            if self.wants_unique_keys:
+                _note_key(parent)
             return
         if type(value) is float:
             value = yaml_scalars.json_number(value)
@@ -173,6 +178,13 @@ class _Builder:
         else:
             parent.value[parent.key] = value
         parent.key = _NO_KEY
+
+
+def _note_key(mapping: _Collection) -> None:
+    mapping.written_keys = mapping.written_keys or set()
+    if mapping.key in mapping.written_keys:
+        raise ValueError("this key is given twice")
+    mapping.written_keys.add(mapping.key)
 
 
 def _is_whole_dump(mapping: dict[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from meganode.etcd.errors import EtcdError
 from meganode.rpc.channel import Channel, Receiver, StreamingCall
 from meganode.rpc.server import Call, Handler
 from meganode.rpc.status import Code, NotProcessedError, RpcError
+from meganode.store.replication.backlog import Backlog, TenantBacklog
 from meganode.store.replication.routing import LeaderEvent, Route
 from meganode.store.replication.timing import Timing
 from meganode.store.server import LEADER_METHODS
@@ -51,30 +52,6 @@ def _turned_away(path: str) -> RpcError:
     return RpcError(Code.UNAVAILABLE, _TRY_ANOTHER)
 
 
-class Backlog:
-    """The calls that are held, and the bytes of requests that are kept, for one tenant or for the store."""
-
-    def __init__(self, whole: "Backlog | None" = None) -> None:
-        self._whole = whole
-        self._calls = self._bytes = 0
-
-    def add(self, calls: int, size: int) -> None:
-        self._calls += calls
-        self._bytes += size
-        if self._whole:
-            self._whole.add(calls, size)
-
-    # A tenant's own counts twice. It can then take only half of what the others leave.
-
-    @property
-    def calls(self) -> int:
-        return self._calls + self._whole._calls if self._whole else self._calls
-
-    @property
-    def bytes(self) -> int:
-        return self._bytes + self._whole._bytes if self._whole else self._bytes
-
-
 class LeaderProxy:
     def __init__(
         self, timing: Timing, connect: Callable[[str], Channel], streams: Mapping[str, bool] = LEADER_METHODS
@@ -90,7 +67,7 @@ class LeaderProxy:
         self.leader: Channel | None = None  # on the routes where another member leads
         self.is_draining = False  # on any route, once the member is stopping
         self.relays: dict[Call, _Relay] = {}
-        self.backlog = Backlog()
+        self.backlog: Backlog | TenantBacklog = Backlog()
         self.forwarders: dict[str, _UnaryForwarder] = {}
         self.unary_calls = 0
         self._leader_key: tuple[int, str] | None = None
@@ -105,7 +82,7 @@ class LeaderProxy:
         }
 
     def add_follower(
-        self, prefix: str, backlog: Backlog, local: Callable[[], Mapping[str, Handler]]
+        self, prefix: str, backlog: TenantBacklog, local: Callable[[], Mapping[str, Handler]]
     ) -> "LeaderProxy":
         follower = LeaderProxy(self._timing, self._connect)
         follower.prefix, follower.backlog, follower._closing = prefix, backlog, self._closing

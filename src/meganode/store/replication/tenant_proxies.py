@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from meganode.rpc.server import Handler
 from meganode.rpc.status import Code, RpcError
-from meganode.store.replication.leader_proxy import Backlog, LeaderProxy, forwarded
+from meganode.store.replication.backlog import Backlog, TenantBacklog
+from meganode.store.replication.leader_proxy import LeaderProxy, forwarded
 from meganode.store.server import LEADER_METHODS
 from meganode.store.server.handlers import Refused
 from meganode.store.server.member_status import PROBE_METHOD, STORE_METHODS, MemberStatus
@@ -24,6 +25,8 @@ class TenantProxies:
     def __init__(self, root: LeaderProxy, status: MemberStatus, storage_check: Mapping[str, Handler]) -> None:
         self._root, self._status, self._storage_check = root, status, storage_check
         self._proxies: dict[str, dict[str, LeaderProxy]] = {}  # by tenant and common name
+        self._backlog = Backlog()
+        self._backlogs: dict[str, TenantBacklog] = {}
 
     def operator_methods(self) -> Mapping[str, Handler]:
         methods = self._root.methods()
@@ -39,7 +42,7 @@ class TenantProxies:
     def tenant_methods(self, caller: Caller, *, is_forwarded: bool) -> Mapping[str, Handler]:
         proxies = self._proxies.setdefault(caller.tenant, {})
         if caller.common_name not in proxies:
-            backlog = next((each.backlog for each in proxies.values()), None) or Backlog(self._root.backlog)
+            backlog = self._backlogs.setdefault(caller.tenant, TenantBacklog(self._backlog))
             proxies[caller.common_name] = self._root.add_follower(
                 paths.forwarding_prefix(caller), backlog, lambda: self._local_methods(caller.tenant)
             )
@@ -52,7 +55,7 @@ class TenantProxies:
     def release(self, caller: Caller) -> None:
         self._root.remove_follower(self._proxies[caller.tenant].pop(caller.common_name))
         if not self._proxies[caller.tenant]:
-            del self._proxies[caller.tenant]
+            del self._proxies[caller.tenant], self._backlogs[caller.tenant]
 
     def _local_methods(self, tenant: str) -> Mapping[str, Handler]:
         services = self._status.services_of(tenant)

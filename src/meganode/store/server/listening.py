@@ -1,5 +1,6 @@
 """The sockets that a store listens on."""
 
+import asyncio
 import contextlib
 import logging
 import ssl
@@ -141,8 +142,12 @@ async def listening_for_tenants(
     )
 
     async def apply(file: TenantsFile) -> None:
-        configure(file.tenancy)
+        # Clients that the file takes out lose their connections first, and new tenants come a few at a time.
+        known = router.file.tenancy.tenants.keys()
         router.configure(file)
+        for tenancy in file.tenancy.in_steps(known):
+            configure(tenancy)
+            await asyncio.sleep(0)
 
     clients, hiding = TenantServer(router, limits), TenantServer(router, limits, is_hiding=True)
     probes = MetricsServer(member, router, reloader, clients)
