@@ -271,7 +271,7 @@ def _read_tenants(
     own_names = tuple(tls.common_names(member_certificate)) if member_certificate else ()
     interpreter = Interpreter(str(path), settings, parse_size, own_names, adopter)
     reloader = Reloader(
-        path, lambda: interpreter.interpret(documents.read_settings(path, Document, unique_keys=True))
+        path, lambda: interpreter.interpret(documents.read_settings(path, Document, is_strict=True))
     )
     if adopter and adopter not in reloader.file.tenancy.tenants:
         raise MeganodeError(f"--adopt-as {adopter} names no tenant in {path}")

@@ -60,7 +60,8 @@ def test_the_default_budgets_of_a_thousand_tenants_fit_the_store(read):
     ("text", "message"),
     [
         ("", "missing required field `tenants`"),
-        ("tenants:\n", "missing required field `tenants`"),
+        ("tenants:\n", "line 1: this key has no value"),
+        ("tenants:\n- name: a\n  clients: [x]\n  quota:", "line 4: this key has no value"),
         ("tenants:\n- name: a\n", "missing required field `clients` - at `$.tenants[0]`"),
         (ONE[:-9], "not valid YAML: line 2"),
         (f"{ONE}\n{ONE}", "line 2: this key is given twice"),

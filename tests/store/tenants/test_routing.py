@@ -218,3 +218,18 @@ def test_a_new_file_ends_the_watches_of_those_that_it_moves_or_removes_and_no_ot
 
     tenants.reload(store, *FILE)
     assert connect("b").range(b"kept").count == 1
+
+
+@pytest.mark.slow
+def test_the_keys_of_a_store_with_no_tenants_become_one_tenants(tmp_path):
+    tenants = Tenants(tmp_path, "a", "b")
+    store = tenants.store()
+    flag = store.command.index("--tenants")
+    del store.command[flag : flag + 2]
+    with store, tenants.clients(store) as connect:
+        revision = connect("b").put(b"earlier")
+        store.stop()
+        store.command += ["--tenants", tenants.path, "--adopt-as", "a"]
+        store.start()
+        assert connect("a").range(b"earlier").kvs[0].mod_revision == revision
+        assert connect("b").range(**EVERYTHING).count == 0

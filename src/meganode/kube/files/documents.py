@@ -27,16 +27,16 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 
 
 def read_settings(
-    path: str | os.PathLike[str], schema: type[T], *, is_secret: bool = False, unique_keys: bool = False
+    path: str | os.PathLike[str], schema: type[T], *, is_secret: bool = False, is_strict: bool = False
 ) -> T:
     """A file of one document, as a msgspec Struct. With `is_secret`, no message quotes a line of it.
 
-    Of two equal keys the later counts, as in kubectl, unless `unique_keys` makes that a mistake.
+    With `is_strict`, a key that is repeated or has no value is a mistake. kubectl lets both pass.
     """
     origin = os.fspath(path)
     text = read_text(origin, SETTINGS_BYTES_MAX)
-    if unique_keys:
-        parsed = _yaml_documents(origin, text, is_secret, unique_keys=True)
+    if is_strict:
+        parsed = _yaml_documents(origin, text, is_secret, is_strict=True)
     else:
         parsed = parse(origin, text, is_secret=is_secret)
     documents = [document for document in parsed if document is not None]
@@ -152,11 +152,11 @@ def _json_documents(text: str) -> list[Any]:
     return documents
 
 
-def _yaml_documents(origin: str, text: str, is_secret: bool, *, unique_keys: bool = False) -> list[Any]:
+def _yaml_documents(origin: str, text: str, is_secret: bool, *, is_strict: bool = False) -> list[Any]:
     from meganode.kube.files import yaml_reader  # PyYAML is slow to import, and JSON does not need it.
 
     try:
-        return yaml_reader.load_all(text, DEPTH_MAX, unique_keys=unique_keys)
+        return yaml_reader.load_all(text, DEPTH_MAX, is_strict=is_strict)
     except yaml_reader.YamlError as error:
         # As a literal, the line shows the tab or the odd space that is often the cause.
         line = "".join(text.split("\n", error.line)[error.line - 1 : error.line])

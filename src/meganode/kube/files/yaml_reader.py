@@ -56,12 +56,12 @@ class _Collection:
     written_keys: set[str] | None = None  # which leaves out those that `<<` brought
 
 
-def load_all(text: str, depth_max: int, *, unique_keys: bool = False) -> list[Any]:
+def load_all(text: str, depth_max: int, *, is_strict: bool = False) -> list[Any]:
     """Each document. An alias is the same object as its anchor, so copy before changing one in place."""
     if "\ufeff" in text:
         text = _INNER_BYTE_ORDER_MARK.sub(r"\1", text)
     builder = _Builder(depth_max, ALIASED_BYTES_MAX + _ALIASED_BYTES_PER_BYTE * len(text), "\\'" in text)
-    builder.wants_unique_keys = unique_keys
+    builder.is_strict = is_strict
     text = text.replace("\\'", _NONCHARACTER_ESCAPE + "'")
     data = text.encode()
     try:
@@ -86,7 +86,7 @@ class _Builder:
 
     def __init__(self, depth_max: int, aliased_bytes_max: int, has_swapped_escapes: bool) -> None:
         self.documents: list[Any] = []
-        self.wants_unique_keys = False
+        self.is_strict = False
         self._open = [_Collection(self.documents)]
         self._anchors: dict[str, _Anchor] = {}
         self._bytes = self._aliased_bytes = 0
@@ -166,9 +166,11 @@ class _Builder:
             parent.depth = depth + 1
         if parent.key is _NO_KEY and type(parent.value) is dict:
             parent.key = value if type(value) is str else yaml_scalars.json_key(value)
-            if self.wants_unique_keys:
+            if self.is_strict:
                 _note_key(parent)
             return
+        if value is None and self.is_strict and parent.key is not _NO_KEY:
+            raise ValueError("this key has no value")
         if type(value) is float:
             value = yaml_scalars.json_number(value)
         if parent.key is _NO_KEY:
