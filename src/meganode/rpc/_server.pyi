@@ -2,6 +2,7 @@ import ssl
 
 from meganode.rpc._call import Handler
 from meganode.rpc._http import HttpSession
+from meganode.rpc._share import Share
 from meganode.rpc.server import Server
 
 class Route:
@@ -14,3 +15,5 @@ class Route:
 class ServerConnection(HttpSession):
     routes: tuple[Route, ...]
     def __init__(self, server: Server, context: ssl.SSLContext | None) -> None: ...
+    def join(self, share: Share) -> None:
+        """From now on, all its work is done in this share's turns."""

@@ -285,7 +285,7 @@ cdef class Session(Connection):
         cdef Buffer* output = &self.flusher.output
         cdef const uint8_t* frame
         cdef nghttp2_ssize size
-        cdef bint exhausted
+        cdef bint exhausted, has_had_turn
         for _ in range(WRITES_PER_TURN):
             if self.blocked or self.ended:
                 return 0
@@ -298,10 +298,11 @@ cdef class Session(Connection):
                     break
                 buffer_append(output, frame, size)
             exhausted = output.size < WRITE_BYTES
-            if output.size:
-                self.write(output.data, output.size)
+            has_had_turn = output.size and self.write(output.data, output.size)
             if exhausted:
                 return 0
+            if has_had_turn:
+                break
         return self.schedule_flush()
 
     cdef int _deliver_notices(self) except -1:

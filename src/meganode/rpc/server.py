@@ -11,13 +11,14 @@ from http import HTTPStatus
 from meganode.rpc._call import Call, Handler
 from meganode.rpc._http import Budget, Request
 from meganode.rpc._server import Route, ServerConnection
+from meganode.rpc._share import Share
 from meganode.rpc.acceptor import Acceptor
 from meganode.rpc.http_server import HttpLimits
 from meganode.rpc.status import Code
 from meganode.rpc.tls import peer_names
 from meganode.runtime.health import Page, status_page
 
-__all__ = ["Call", "Handler", "Limits", "Route", "Routes", "Server", "ServerConnection"]
+__all__ = ["Call", "Handler", "Limits", "Route", "Routes", "Server", "ServerConnection", "Share"]
 
 _PRINTABLE = re.compile(rb"[ -~]+")
 

@@ -32,6 +32,11 @@ class Settings:
     snapshot_bytes: int | None = None  # None: when the disk holds enough that is out of date
     progress_interval_s: float = 600
     revisions_reserved: int = 10**9
+    # These apply only to tenants.
+    requests_per_s: float = 0  # 0: no limit
+    watchers_max: int = 100_000
+    queued_bytes_max: int = 1 << 30
+    connections_max: int = 4096  # a kube-apiserver has one for each resource, custom ones included
 
     @property
     def unsaved_prefixes(self) -> list[bytes]:

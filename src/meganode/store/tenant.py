@@ -3,16 +3,18 @@
 A store with no `--tenants` serves just one, its root.
 """
 
-import asyncio
+import math
 from collections.abc import Callable
 from functools import partial
 
 from meganode.etcd.errors import EtcdError
 from meganode.etcd.etcd_pb2 import RangeResponse, ResponseHeader
+from meganode.store import fairness
 from meganode.store.applier import Applier
-from meganode.store.journal.changes import Changes
+from meganode.store.journal.changes import ROOT_ID, Changes
 from meganode.store.mvcc import replies
 from meganode.store.mvcc.quota import Quota
+from meganode.store.mvcc.retention import HELD_BUDGETS
 from meganode.store.mvcc.slices import Sliced
 from meganode.store.mvcc.txns import Txns
 from meganode.store.settings import Durability, Settings
@@ -32,15 +34,24 @@ class Tenant:
         self.quota = Quota(keyspace, self.settings.quota_bytes)
         self.txns = Txns(keyspace, self.leases.ttls, self.quota)
         self.hub = WatchHub(keyspace)
-        self._loop = asyncio.get_running_loop()
-        after_commit = partial(self._loop.call_soon, self._after_commit)
+        # The root has nobody to take turns with.
+        self.share = None if replica.id == ROOT_ID else fairness.new_share()
+        self.turns: fairness.Turns = self.share or fairness.WholeThread()
+        after_commit = partial(self.turns.call_first, self._after_commit)
         self.changes = Changes(replica.id, keyspace, self.leases, self.metadata, on_changed, after_commit)
         self.commits = self.changes.commits
-        self.applier = Applier(self.commits)
+        self.applier = Applier(self.commits, self.turns, self._journal_has_room)
         self.changes.pause_requests = self.applier.pause
         self.on_configured: list[Callable[[Settings], object]] = []
         self._trim_scheduled = self._is_expiring = False
         self._encoded_header = -1, b""
+        if self.share:
+            keyspace.shorten_slices(fairness.SLICE_BYTES, fairness.SLICE_RECORDS)
+            self.retention.events_per_step = min(self.retention.events_per_step, 4 * fairness.SLICE_RECORDS)
+            self.share.has_room = self._has_room
+            self.changes.on_released = self._on_released
+            self.applier.on_turn_ended = self.share.resume
+            self._set_limits()
 
     @property
     def name(self) -> str:
@@ -66,6 +77,7 @@ class Tenant:
         self.settings = settings
         self.replica.configure(settings)
         self.quota.limit_bytes = settings.quota_bytes
+        self._set_limits()
         for listener in self.on_configured:
             listener(settings)
 
@@ -109,14 +121,14 @@ class Tenant:
         """Expires leases and trims history. It costs an idle tenant next to nothing."""
         if not self._is_expiring and self.leases.is_due():
             self._is_expiring = True
-            self.applier.submit(None, self._expire_leases())
+            self.turns.call_soon(self.applier.submit, None, self._expire_leases())
         if self.retention.has_work():
             self._trim_soon()
 
     def _expire_leases(self) -> Sliced[None]:
         try:
-            if (yield from self.leases.expire()):
-                self._loop.call_soon(self.tick)
+            if (yield from self.leases.expire(min(4096, self.keyspace.slice_records))):
+                self.turns.call_soon(self.tick)
         finally:
             self._is_expiring = False
         if self.leases.unjournalled:
@@ -129,15 +141,20 @@ class Tenant:
 
     def _after_commit(self) -> None:
         self.commits.rearm()
-        self.hub.dispatch()
-        if self.retention.is_due() and not self._trim_scheduled:
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        if not self.hub.dispatch_until(self.turns.deadline(math.inf)):
+            # Ahead of the tenant's other work, much of which would have to finish it in one go.
+            self.turns.call_first(self._dispatch)
+        elif self.retention.is_due() and not self._trim_scheduled:
             self._trim_scheduled = True
             self._trim_in_turn()
 
     def _trim_soon(self) -> None:
         if not self._trim_scheduled:
             self._trim_scheduled = True
-            self._loop.call_soon(self._trim_in_turn)
+            self.turns.call_soon(self._trim_in_turn)
 
     def _trim_in_turn(self) -> None:
         """Trims history through the applier, since a long Txn may read history or have to be undone."""
@@ -148,4 +165,37 @@ class Tenant:
         self.hub.dispatch()
         if self.retention.step(self.hub.dispatched, self.hub.holds):
             self._trim_soon()
+        self.turns.resume()
         yield from ()
+
+    # Limits that delay a tenant's requests
+
+    def _set_limits(self) -> None:
+        if share := self.share:
+            share.queued_bytes_max = self.settings.queued_bytes_max
+            share.limit_rate(self.settings.requests_per_s)
+
+    def _has_room(self) -> bool:
+        if self.changes.is_deleted:
+            return True  # so that its requests fail
+        unapplied_bytes = self.applier.waiting_bytes + self.applier.waiting_count * fairness.REQUEST_BYTES
+        if unapplied_bytes > min(fairness.UNAPPLIED_BYTES_MAX, self.settings.queued_bytes_max // 4):
+            return False
+        # Trimming gets one turn among those of all the tenant's connections, which could outrun it.
+        if self._trim_scheduled and self.keyspace.history_bytes > HELD_BUDGETS * self.retention.budget_bytes:
+            return False
+        return self._journal_has_room()
+
+    def _journal_has_room(self) -> bool:
+        if not self.share:
+            return True
+        is_alone = not self.share.is_contended
+        limit = fairness.UNCOMMITTED_ALONE_BYTES_MAX if is_alone else fairness.UNCOMMITTED_BYTES_MAX
+        if self.changes.uncommitted_bytes(fairness.REQUEST_BYTES) < limit:
+            return True
+        self.commits.hold()  # Half of a TxnBatch has asked for no commit yet.
+        return False
+
+    def _on_released(self) -> None:
+        self.applier.wake()
+        self.turns.resume()

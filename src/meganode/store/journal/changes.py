@@ -68,6 +68,13 @@ class Changes:
         self._loaded: list[bytes] = []
         self.commits = Commits(keyspace, self._on_changed, on_committed)
         self.pause_requests: Callable[[bool], object] = lambda _paused: None
+        self.on_released: Callable[[], object] = lambda: None
+        self._sealed_bytes = self._sealed_calls = 0
+
+    def uncommitted_bytes(self, call_bytes: int) -> int:
+        """What is in the batch being written or awaits the next, with `call_bytes` for each waiting call."""
+        calls = self._sealed_calls + len(self.commits)
+        return self._sealed_bytes + self._keyspace.unjournalled_bytes + calls * call_bytes
 
     @property
     def is_deleted(self) -> bool:
@@ -110,6 +117,7 @@ class Changes:
             return None
         revision_limit = self._reserve_revisions(revisions_reserved)
         self.metadata.revision = self._keyspace.revision
+        self._sealed_bytes, self._sealed_calls = self._keyspace.unjournalled_bytes, len(self.commits)
         written, leases = self._keyspace.take_unjournalled(), self._leases.unjournalled
         part: BatchHeader | TenantChange = header
         if self.id != ROOT_ID and (written or leases or self._loaded or self._metadata_changed):
@@ -130,6 +138,8 @@ class Changes:
         # With a shared journal nothing commits at once, as we may have lost the lead without knowing.
         self.commits.revision_limit = -1 if is_shared else sealed.revision_limit
         self.commits.release(sealed.replies, self._metadata_changed or bool(self._leases.unjournalled))
+        self._sealed_bytes = self._sealed_calls = 0
+        self.on_released()
 
     def abandon(self, error: EtcdError, sealed: Sealed | None = None) -> None:
         """Fails the calls that are waiting. Their writes may or may not be in the journal."""

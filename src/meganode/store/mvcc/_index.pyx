@@ -13,6 +13,7 @@ A search bisects the separators, and then one block. A count adds up `live` for 
 """
 
 cimport cython
+from cpython.pythread cimport PyThread_start_new_thread
 from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcpy, memmove
 
@@ -23,6 +24,12 @@ from meganode.wire.protowire cimport Buffer, Span, before, span_of_bytes, starts
 
 cdef enum:
     FAN_OUT = 16  # its square is BLOCK_ENTRIES
+    # A larger index is freed on a thread, since a deleted tenant's keys would hold up the other tenants.
+    FREED_AT_ONCE_BLOCKS_MAX = 16
+
+cdef struct Blocks:
+    Block** first
+    Py_ssize_t count
 
 BLOCK_ENTRIES_MAX = BLOCK_ENTRIES  # tests lower it
 
@@ -68,6 +75,28 @@ cdef void _move_tail(Block* source, int offset, Block* target) noexcept:
     source.live -= live
 
 
+cdef void _free_blocks(Blocks blocks) noexcept nogil:
+    cdef Py_ssize_t block_number
+    cdef int offset
+    cdef Record* record
+    cdef Entry* entry
+    for block_number in range(blocks.count):
+        for offset in range(blocks.first[block_number].size):
+            entry = blocks.first[block_number].entries[offset]
+            while entry.latest != NULL:
+                record = entry.latest
+                entry.latest = record.previous
+                free(record)
+            free(entry)
+        free(blocks.first[block_number])
+    free(blocks.first)
+
+
+cdef void _free_on_thread(void* blocks) noexcept nogil:
+    _free_blocks((<Blocks*>blocks)[0])
+    free(blocks)
+
+
 @cython.final
 cdef class Index:
     """Owns the entries and their records. No block is ever empty."""
@@ -77,18 +106,13 @@ cdef class Index:
         self._deferred = Buffer()
 
     def __dealloc__(self):
-        cdef Record* record
-        cdef Entry* entry
-        for block_number in range(self.block_count):
-            for offset in range(self.blocks[block_number].size):
-                entry = self.blocks[block_number].entries[offset]
-                while entry.latest != NULL:
-                    record = entry.latest
-                    entry.latest = record.previous
-                    free(record)
-                free(entry)
-            free(self.blocks[block_number])
-        free(self.blocks)
+        cdef Blocks* owned = <Blocks*>malloc(sizeof(Blocks)) if self.block_count > FREED_AT_ONCE_BLOCKS_MAX else NULL
+        if owned != NULL:
+            owned[0] = Blocks(self.blocks, self.block_count)
+            if PyThread_start_new_thread(_free_on_thread, owned) != -1:
+                return
+            free(owned)
+        _free_blocks(Blocks(self.blocks, self.block_count))
 
     cdef Position seek(self, Span key) noexcept:
         """The position of the first entry at or after `key`."""

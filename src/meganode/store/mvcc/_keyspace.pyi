@@ -27,6 +27,7 @@ class Keyspace:
     def txn_revision(self) -> int:
         """The revision that `end_txn` would return now."""
     def __init__(self, volatile_prefixes: Collection[bytes] = ()) -> None: ...
+    def shorten_slices(self, slice_bytes: int, slice_records: int) -> None: ...
     def put(self, key: bytes, value: bytes, lease: int = 0) -> None: ...
     def delete(self, key: bytes) -> None: ...
     def delete_some(self, start: bytes, end: bytes | None) -> tuple[int, bytes | None]:
@@ -38,6 +39,9 @@ class Keyspace:
         """The key's KeyValue message."""
     def keys_of_lease(self, lease: int) -> list[bytes]:
         """In no particular order."""
+    @property
+    def unjournalled_bytes(self) -> int:
+        """About how much `take_unjournalled` would return."""
     def take_unjournalled(self) -> list[bytes]:
         """The records of the Txns that have ended since the last call, volatile ones left out."""
     def load_some(self, records: bytes, offset: int, as_history: bool, more_follow: bool) -> int:

@@ -45,6 +45,10 @@ cdef class Keyspace:
         self._keys_by_lease, self.unjournalled_parts, self._txn_parts = {}, [], []
         self.unjournalled, self.scratch, self.changes = Buffer(), Buffer(), Buffer()
 
+    def shorten_slices(self, Py_ssize_t slice_bytes, Py_ssize_t slice_records):
+        self.slice_bytes = min(self.slice_bytes, slice_bytes)
+        self.slice_records = min(self.slice_records, slice_records)
+
     # Writes. All until the next `end_txn` share one revision.
 
     def put(self, bytes key not None, bytes value not None, int64_t lease=0):
@@ -225,6 +229,10 @@ cdef class Keyspace:
         return list(self._keys_by_lease.get(lease, ()))
 
     # To and from the disk
+
+    @property
+    def unjournalled_bytes(self):
+        return self._txn_offset + self.parts_backlog
 
     def take_unjournalled(self):
         if self.changes_in_txn:

@@ -50,6 +50,7 @@ class Retention:
         self._bytes_after_step = 0
         self._revision_at_step = 0
         self._compaction_done = -1
+        self.events_per_step = EVENTS_PER_STEP
         self.readers: dict[Reader, Hold] = {}  # each holds until it is removed or closed
         self.snapshot_hold: Hold | None = None  # the one hold that is never broken
 
@@ -95,7 +96,9 @@ class Retention:
         share = min(_fair_share(sizes, self.budget_bytes), self.budget_bytes // 2)
         held_share = _fair_share(sizes, HELD_BUDGETS * self.budget_bytes)
         # Trims faster than events arrive, even when one turn of the loop brings many.
-        work = EVENTS_PER_STEP + min(2 * (keyspace.revision - self._revision_at_step), 4 * EVENTS_PER_STEP)
+        work = self.events_per_step + min(
+            2 * (keyspace.revision - self._revision_at_step), 4 * EVENTS_PER_STEP
+        )
         is_held_back = False
         for kind in kinds:
             possible = min(through, snapshot_needs.get(kind, through))

@@ -39,5 +39,9 @@ class TxnStreamHandler(Handler):
         submit: Callable[[Call, Sliced[None], int], object],
         finish_batch: Callable[[Call, TxnBatchResult, list[bytes]], Sliced[None]],
         finish: Callable[[Call], object],
+        count_requests: Callable[[int], object] | None = None,
     ) -> None:
-        """`finish_batch` gets a batch's result so far and its remaining Txns. `finish` ends a stream."""
+        """`finish_batch` gets a batch's result so far and its remaining Txns. `finish` ends a stream.
+
+        A tenant passes `count_requests`, which hears of each batch's further Txns. Its batches run in slices.
+        """

@@ -204,12 +204,19 @@ cdef class TxnHandler(_GuardedHandler):
 
 @cython.final
 cdef class TxnStreamHandler(_GuardedHandler):
+    cdef object _finish_batch, _finish, _count_requests
+    cdef size_t _slice_txns
+    # Of the batch under way. The applier lets no other begin before it ends.
     cdef Buffer _revisions
-    cdef object _finish_batch, _finish
+    cdef char* _out
+    cdef object _failures
+    cdef size_t _count, _done, _failure_bytes
 
-    def __init__(self, guarded, submit, finish_batch, finish):
+    def __init__(self, GuardedTxns guarded not None, submit, finish_batch, finish, count_requests=None):
         _GuardedHandler.__init__(self, guarded, submit)
         self._finish_batch, self._finish = finish_batch, finish
+        self._count_requests = count_requests
+        self._slice_txns = _BATCH_TXNS_MAX if count_requests is None else guarded._keyspace.slice_records
         self._revisions = Buffer()
 
     cdef int on_message_raw(self, Call call, const unsigned char* data, size_t size) except -1:
@@ -225,31 +232,55 @@ cdef class TxnStreamHandler(_GuardedHandler):
         yield from self._run(call, span_of_bytes(batch)) or ()
 
     cdef object _run(self, Call call, Span batch):
-        """Answers the batch, or else returns the work that is left for the general path."""
+        """Answers the batch, or else returns the work that is left."""
+        self._count, self._done, self._failure_bytes = _count_txns(batch), 0, 0
+        if self._count_requests is not None:
+            self._count_requests(max(<Py_ssize_t>self._count - 1, 0))
+        self._failures = TxnBatchResult()
+        self._revisions.size = 0
+        self._out = open_nested(self._revisions.extend(field_size(8 * self._count)), 1, 8 * self._count)
+        if self._count > self._slice_txns:
+            return self._run_in_slices(call, bytes_of(batch))
+        self._run_slice(&batch)
+        return self._conclude(call, batch)
+
+    def _run_in_slices(self, Call call, bytes batch):
+        cdef Span rest = span_of_bytes(batch)
+        while self._run_slice(&rest):
+            yield 0
+        yield from self._conclude(call, rest) or ()
+
+    cdef bint _run_slice(self, Span* batch) except -1:
+        """Returns whether the compiled path has more to do."""
         cdef Span request, rest
-        cdef size_t count = _count_txns(batch), index, failure_bytes = 0
+        cdef size_t index
         cdef uint64_t revision
         cdef int outcome, shift
-        cdef Commits commits = self._guarded._commits
-        failures = TxnBatchResult()
-        self._revisions.size = 0
-        cdef char* out = open_nested(self._revisions.extend(field_size(8 * count)), 1, 8 * count)
-        for index in range(count):
+        for index in range(self._done, min(self._count, self._done + self._slice_txns)):
             if index % WARMED_KEYS_MAX == 0:
-                _warm_next(self._guarded._keyspace.table, batch)
-            rest = batch
-            take_nested(&batch, 1, &request)
-            outcome = NOT_TAKEN if failure_bytes > _COMPILED_FAILURE_BYTES_MAX else self._guarded.run(request)
+                _warm_next(self._guarded._keyspace.table, batch[0])
+            rest = batch[0]
+            take_nested(&rest, 1, &request)
+            if self._failure_bytes > _COMPILED_FAILURE_BYTES_MAX:
+                return False
+            outcome = self._guarded.run(request)
             if outcome == NOT_TAKEN:
-                return self._leave_rest(call, failures, Span(out, 8 * index), rest)
+                return False
+            batch[0], self._done = rest, index + 1
             revision = self._guarded._keyspace.revision
             if outcome == COMPARE_FAILED:
                 revision, encoded = 0, bytes_of(self._guarded.response(outcome))
-                failure_bytes += failures.failures.add(index=index).response.MergeFromString(encoded)
+                self._failure_bytes += self._failures.failures.add(index=index).response.MergeFromString(encoded)
             for shift in range(8):
-                out[8 * index + shift] = <char>(revision >> (8 * shift))
+                self._out[8 * index + shift] = <char>(revision >> (8 * shift))
+        return self._done < self._count
+
+    cdef object _conclude(self, Call call, Span rest):
+        failures, self._failures = self._failures, None
+        if self._done < self._count:
+            return self._leave_rest(call, failures, Span(self._out, 8 * self._done), rest)
         reply = self._revisions.take() + failures.SerializeToString()
-        commits.then(call, partial((<object>call).send, reply), len(reply))
+        self._guarded._commits.then(call, partial((<object>call).send, reply), len(reply))
         return None
 
     cdef object _leave_rest(self, Call call, result, Span revisions, Span rest):

@@ -89,7 +89,7 @@ def refuse_if_full(commits: Commits) -> None:
 
 def confirmed(tenant: Tenant, handler: Handler) -> Handler:
     """For what reads committed state. With a shared journal, it must first be sure that we still lead."""
-    return _Confirmed(tenant.commits, handler) if tenant.is_shared else handler
+    return _Confirmed(tenant, handler) if tenant.is_shared else handler
 
 
 class Refused(Handler):
@@ -128,13 +128,15 @@ class Wrapper(Handler):
 
 
 class _Confirmed(Wrapper):
-    def __init__(self, commits: Commits, handler: Handler) -> None:
+    def __init__(self, tenant: Tenant, handler: Handler) -> None:
         super().__init__(handler)
-        self._commits = commits
+        self._commits = tenant.commits
+        # A commit lets go of many reads at once, and a tenant's must take their turns.
+        self._deliver = partial(tenant.share.call_soon, deliver) if tenant.share else deliver
 
     def on_message(self, call: Call, message: bytes) -> int:
         refuse_if_full(self._commits)
-        return self._commits.then(call, partial(deliver, self._handler, call, message), len(message))
+        return self._commits.then(call, partial(self._deliver, self._handler, call, message), len(message))
 
 
 def deliver(handler: Handler, call: Call, message: bytes) -> None:

@@ -55,7 +55,11 @@ class KvService:
                 tenant, Method(pb.RangeKeysRequest, self.reads.range_keys)
             ),
             "/meganode.Store/TxnStream": TxnStreamHandler(
-                self.guarded, tenant.applier.submit, self._finish_batch, partial(finish_in_turn, tenant)
+                self.guarded,
+                tenant.applier.submit,
+                self._finish_batch,
+                partial(finish_in_turn, tenant),
+                tenant.share.count_requests if tenant.share else None,
             ),
         }
 

@@ -1,6 +1,5 @@
 """As much of the Maintenance service as etcdctl needs."""
 
-import asyncio
 from collections.abc import Iterator
 
 import google_crc32c
@@ -122,5 +121,5 @@ class _Backup(Handler):
         call.send(reply.SerializeToString())
         if call.queued_bytes() >= _BACKUP_QUEUED_BYTES_MAX:
             return call.want_writable()
-        asyncio.get_running_loop().call_soon(self.on_writable, call)
+        self._tenant.turns.call_soon(self.on_writable, call)
         return 0

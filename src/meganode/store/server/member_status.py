@@ -97,6 +97,7 @@ class MemberStatus:
     checks: dict[Check, CheckResult] = field(default_factory=dict)
     on_synced: Callable[[float], object] = lambda _seconds: None
     on_tenant_changed: Callable[[str], object] = lambda _name: None
+    on_role_changed: Callable[[], object] = lambda: None
 
     def become(self, role: Role) -> None:
         if role is not Role.LOADING and role not in _NEXT_ROLES[self.role]:
@@ -107,6 +108,7 @@ class MemberStatus:
             self.tenant_services = {}
         elif role is Role.LOADING:
             self.replicas = None
+        self.on_role_changed()
 
     def lead(self, store: Store) -> Mapping[str, Handler]:
         """Returns the methods of the root, or if there are tenants, the few that are store-wide."""

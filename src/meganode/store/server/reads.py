@@ -4,7 +4,6 @@ A Range gathers its whole reply. A RangeStream sends a chunk for each slice, and
 client is behind.
 """
 
-import asyncio
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -124,10 +123,9 @@ class Reads:
         if self._advance(read):
             return
         if len(self._waiting) + len(self._paused) >= LONG_READS_MAX:
-            self._gathered_bytes -= read.gathered_bytes
+            self._count_bytes(read, -read.gathered_bytes)
             raise EtcdError.TOO_MANY_REQUESTS.exception()
-        read.gathered_bytes += buffer_bytes
-        self._gathered_bytes += buffer_bytes
+        self._count_bytes(read, buffer_bytes)
         self.hold(call, bounds, revision)
         self._wait_for_turn(read)
 
@@ -153,16 +151,21 @@ class Reads:
 
     def _wait_for_turn(self, read: _Read) -> None:
         if not self._waiting:
-            asyncio.get_running_loop().call_soon(self._take_turn)
+            self._tenant.turns.call_soon(self._take_turn)
         self._waiting.append(read)
 
     def _end(self, read: _Read) -> None:
-        self._gathered_bytes -= read.gathered_bytes
+        self._count_bytes(read, -read.gathered_bytes)
         self.release(read.call)
+
+    def _count_bytes(self, read: _Read, size: int) -> None:
+        read.gathered_bytes += size
+        self._gathered_bytes += size
+        self._tenant.turns.queued_bytes += size
 
     def _take_turn(self) -> None:
         # The real clock, since this bounds how long the loop is kept busy.
-        deadline = time.perf_counter() + TURN_S
+        deadline = self._tenant.turns.deadline(TURN_S)
         while self._waiting:
             read = self._waiting.popleft()
             if self._continue(read):
@@ -172,10 +175,10 @@ class Reads:
                 read.call.want_writable()
             else:
                 self._waiting.append(read)
-            if time.perf_counter() >= deadline:
+            if time.monotonic() >= deadline:
                 break
         if self._waiting:
-            asyncio.get_running_loop().call_soon(self._take_turn)
+            self._tenant.turns.call_soon(self._take_turn)
 
     def _continue(self, read: _Read) -> bool:
         """Returns whether the read is over."""
@@ -194,13 +197,16 @@ class Reads:
         replies.check_size(read.gathered_bytes)
         if read.gathered_bytes and self._gathered_bytes > GATHERED_BYTES_MAX:
             raise EtcdError.TOO_MANY_REQUESTS.exception()
+        share = self._tenant.share
+        if read.gathered_bytes and share and share.queued_bytes > share.queued_bytes_max:
+            share.refused["queued_bytes"] += 1
+            raise EtcdError.TOO_MANY_REQUESTS.exception()
         try:
             gathered_bytes = next(read.work)
         except StopIteration as finished:
             read.call.reply_parts(finished.value)
             return True
-        read.gathered_bytes += gathered_bytes
-        self._gathered_bytes += gathered_bytes
+        self._count_bytes(read, gathered_bytes)
         return False
 
 

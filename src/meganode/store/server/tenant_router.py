@@ -15,7 +15,7 @@ from functools import partial
 from typing import Protocol
 
 from meganode.etcd.errors import EtcdError
-from meganode.rpc.server import Handler, Limits, Route, Routes, Server, ServerConnection
+from meganode.rpc.server import Handler, Limits, Route, Routes, Server, ServerConnection, Share
 from meganode.rpc.status import Code, RpcError
 from meganode.rpc.tasks import Tasks
 from meganode.rpc.tls import peer_names
@@ -23,6 +23,7 @@ from meganode.runtime.health import Page
 from meganode.runtime.throttle import ThrottledLog
 from meganode.store.backup.admin import ACTIVITY
 from meganode.store.backup.admin_pb2 import ActivityRequest, ActivityResponse
+from meganode.store.fairness import new_share
 from meganode.store.server import LEADER_METHODS, health, json_gateway
 from meganode.store.server.concurrency import ConcurrencyService
 from meganode.store.server.handlers import Refused, at_once
@@ -32,7 +33,7 @@ from meganode.store.tenants import paths
 from meganode.store.tenants.file import NOBODY, Caller, Identity, TenantsFile
 
 CONNECTIONS_MAX = 131072
-TENANT_CONNECTIONS_MAX = 2048
+NAME_CONNECTIONS_MAX = 2048  # for a certificate that is no tenant's
 
 Methods = Mapping[str, Handler]
 # By method and status. The status is None for calls that have begun.
@@ -82,6 +83,7 @@ class _ServedTenant:
     tasks: Tasks
     by_key: dict[tuple[str, _Way], _Served] = field(default_factory=dict)  # by common name and way
     earlier_calls: CallCounts = field(default_factory=Counter)  # on routes that are gone
+    forwarding: Share = field(default_factory=new_share)  # while this member does not lead
 
 
 @dataclass(slots=True)
@@ -116,7 +118,9 @@ class TenantRouter:
         self._by_names: defaultdict[tuple[str, ...], set[ServerConnection]] = defaultdict(set)
         self._warnings = ThrottledLog(_log, _WARNING_INTERVAL_S)
         self.refused_calls = 0  # of certificates that the file does not allow
+        self.handshakes, self._others = new_share(), new_share()
         member.on_tenant_changed = self._on_tenant_changed
+        member.on_role_changed = self._rejoin
 
     def configure(self, file: TenantsFile) -> None:
         before, self.file = self.file, file
@@ -158,15 +162,19 @@ class TenantRouter:
             calls=sum(count for path, count in begun if path.startswith("/etcdserverpb.")),
         )
 
+    def share_of(self, name: str) -> Share | None:
+        """What pays for a tenant's work on this member."""
+        led = self._member.store.tenants.get(name) if self._member.store else None
+        return led.share if led else self._tenants[name].forwarding if name in self._tenants else None
+
     # Connections
 
     def admit(self, connection: ServerConnection, names: tuple[str, ...], is_hiding: bool) -> Routes:
         identity = self.file.identify(names)
         peer = self._peers[connection] = _Peer(names, identity)
         self._by_names[names].add(connection)
-        count = self.connection_count(identity.tenant) + 1 if identity.tenant else len(self._by_names[names])
-        if count > TENANT_CONNECTIONS_MAX and not identity.is_member:
-            connection.abort(f"{identity.tenant or names!r} has {TENANT_CONNECTIONS_MAX} connections already")
+        connection.join(self._others)
+        self._limit_connections(connection, peer)
         if identity == NOBODY:
             return self._refusing_routes(Refused(partial(self._refuse_nobody, names)))
         confined = next(filter(self._confinement, names), "")
@@ -225,7 +233,23 @@ class TenantRouter:
         self._tenants[caller.tenant], tenant.by_key[caller.common_name, way] = tenant, served
         served.connections.add(connection)
         peer.key = caller, way
+        connection.join(self.share_of(caller.tenant) or self._others)
         return served.routes
+
+    def _limit_connections(self, connection: ServerConnection, peer: _Peer) -> None:
+        if name := peer.identity.tenant:
+            count, limit = self.connection_count(name) + 1, self.file.tenancy.tenants[name].connections_max
+        else:
+            count, limit = len(self._by_names[peer.names]), NAME_CONNECTIONS_MAX
+        if count > limit and not peer.identity.is_member:
+            connection.abort(f"{name or peer.names!r} has {limit} connections already")
+            if share := self.share_of(name):
+                share.refused["connections"] += 1
+
+    def _rejoin(self) -> None:
+        for connection, peer in self._peers.items():
+            if peer.key:
+                connection.join(self.share_of(peer.key[0].tenant) or self._others)
 
     def _on_tenant_changed(self, name: str) -> None:
         if tenant := self._tenants.get(name):
@@ -312,6 +336,11 @@ class TenantServer(Server):
     def __init__(self, router: TenantRouter, limits: Limits, *, is_hiding: bool = False) -> None:
         super().__init__({}, limits=limits)
         self._router, self._is_hiding = router, is_hiding
+
+    def _new_connection(self, tls: ssl.SSLContext | None, peer: str) -> ServerConnection:
+        connection = super()._new_connection(tls, peer)
+        connection.join(self._router.handshakes)
+        return connection
 
     def admit(self, connection: ServerConnection, tls: ssl.SSLObject | None) -> Routes:
         return self._router.admit(connection, tuple(peer_names(tls)) if tls else (), self._is_hiding)

@@ -1,6 +1,7 @@
 """The Watch service: one stream's watchers, and what is sent to them and when."""
 
-import asyncio
+import math
+import time
 from dataclasses import dataclass, field
 
 from meganode.etcd import etcd_pb2 as pb
@@ -17,6 +18,7 @@ from meganode.store.watch.hub import WATCHERS_MAX, SyncQueue, Watcher, WatcherSt
 
 QUEUED_BYTES_MAX = 4 << 20
 SLICES_PER_TURN = 16
+STALLED_RETRY_S = 0.25
 
 _NO_WATCH = -1
 _FRAGMENT = pb.WatchResponse(fragment=True).SerializeToString()
@@ -40,7 +42,7 @@ class WatchService(Handler):
         return 0
 
     def on_writable(self, call: Call) -> int:
-        call.state.sync_watchers()
+        call.state.on_writable()
         return 0
 
     def on_close(self, call: Call) -> int:
@@ -65,7 +67,7 @@ class _Stream:
         self._tenant = tenant
         self._hub = tenant.hub
         self._call = call
-        self._loop = asyncio.get_running_loop()
+        self._turns, self._share = tenant.turns, tenant.share
         self._watchers: dict[int, Watcher] = {}
         self._sync_queue = SyncQueue()
         self._partial: _PartialRevision | None = None  # its watcher keeps the turn, so there is only one
@@ -90,10 +92,24 @@ class _Stream:
                     self._send(pb.WatchResponse(watch_id=_NO_WATCH))
 
     def close(self) -> None:
-        for watcher in list(self._watchers.values()):
-            self._remove(watcher)
         if self._progress_timer:
             self._progress_timer.cancel()
+        self._remove_all(list(self._watchers.values()))
+
+    def on_writable(self) -> None:
+        if self._share:
+            self._share.call_soon(self.sync_watchers)  # Thousands of streams may drain in one write.
+        else:
+            self.sync_watchers()
+
+    def _remove_all(self, watchers: list[Watcher]) -> None:
+        deadline = self._turns.deadline(math.inf)
+        while watchers:
+            if (watcher := watchers.pop()).state is not WatcherState.CANCELED:
+                self._remove(watcher)
+            if watchers and time.monotonic() >= deadline:
+                self._turns.call_soon(self._remove_all, watchers)
+                return
 
     def _create(self, request: pb.WatchCreateRequest) -> None:
         if reason := self._cancel_reason(request):
@@ -121,6 +137,9 @@ class _Stream:
             return "mvcc: watcher range is empty"
         if request.watch_id and request.watch_id in self._watchers:
             return "mvcc: duplicate watch ID provided on the WatchStream"
+        if self._share and self._hub.watcher_count >= self._tenant.settings.watchers_max:
+            self._share.refused["watchers"] += 1
+            return EtcdError.TOO_MANY_REQUESTS.message
         if self._hub.watcher_count >= WATCHERS_MAX:
             return EtcdError.TOO_MANY_REQUESTS.message
         if request.HasField("sieve"):
@@ -153,7 +172,13 @@ class _Stream:
         if events and self._has_room():
             self._send_events(watcher, [events])
         # One slice of history often syncs a watcher, so read it now, unless others are waiting for a turn.
-        elif self._sync_queue or not self._has_room() or not self._read_slice(watcher):
+        # A read goes as far as is committed, so it must not get ahead of a dispatch that took several turns.
+        elif (
+            self._sync_queue
+            or not self._has_room()
+            or self._hub.dispatched != self._tenant.keyspace.committed
+            or not self._read_slice(watcher)
+        ):
             self._hub.set_state(watcher, WatcherState.UNSYNCED)
             self._schedule_sync()
 
@@ -161,12 +186,16 @@ class _Stream:
         if not self._sync_is_scheduled and not self._call.closed:
             self._sync_is_scheduled = True
             if self._has_room():
-                self._loop.call_soon(self.sync_watchers)
+                self._turns.call_soon(self.sync_watchers)
+            elif self._share and not self._share.may_send(self._call):
+                # This stream may be empty, and so writable, while its neighbours go unread.
+                self._tenant.clock.call_later(STALLED_RETRY_S, self.on_writable)
             else:
                 self._call.want_writable()
 
     def sync_watchers(self) -> None:
         self._hub.dispatch()
+        deadline = self._turns.deadline(math.inf)
         for _ in range(SLICES_PER_TURN):
             if not (self._sync_queue and self._has_room()):
                 break
@@ -175,6 +204,8 @@ class _Stream:
                 self._hub.set_state(watcher, WatcherState.SYNCED)
             elif not self._partial:
                 self._sync_queue.move_to_end(watcher)
+            if time.monotonic() >= deadline:
+                break
         self._sync_is_scheduled = False
         if self._sync_queue:
             self._schedule_sync()
@@ -239,6 +270,8 @@ class _Stream:
             watcher.was_active = False
 
     def _has_room(self) -> bool:
+        if self._share and not self._share.may_send(self._call):
+            return False
         return self._call.queued_bytes() < QUEUED_BYTES_MAX
 
     def _send(self, response: pb.WatchResponse, revision: int | None = None) -> None:

@@ -35,11 +35,19 @@ class Limits(msgspec.Struct, forbid_unknown_fields=True, rename="camel", kw_only
 
     quota: Size | None = None
     history: Size | None = None
+    requests_per_second: int | None = None
+    watchers: int | None = None
+    queued_bytes: Size | None = None
+    connections: int | None = None
 
 
 # The field of `Settings` that each limit sets.
-_SIZES = {"quota": "quota_bytes", "history": "history_bytes"}
-_COUNTS: dict[str, str] = {}
+_SIZES = {"quota": "quota_bytes", "history": "history_bytes", "queued_bytes": "queued_bytes_max"}
+_COUNTS = {
+    "requests_per_second": "requests_per_s",
+    "watchers": "watchers_max",
+    "connections": "connections_max",
+}
 _LIMIT_FIELDS = msgspec.structs.fields(Limits)
 
 

@@ -12,8 +12,9 @@ Had history lost revision 12 meanwhile, the watcher would have been canceled as 
 """
 
 import enum
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from meganode.etcd.etcd_pb2 import WatchCreateRequest, WatchResponse
 from meganode.etcd.sieve import Sieve
@@ -88,6 +89,7 @@ class WatchHub:
         self.watcher_count = 0
         self.unsynced: set[Watcher] = set()
         self.dispatched = keyspace.committed
+        self._unfinished: Iterator[None] | None = None
 
     def add(self, watcher: Watcher) -> None:
         self._index.add(watcher.start, watcher.end, watcher)
@@ -113,26 +115,37 @@ class WatchHub:
         return self._keyspace.kinds.within(watcher.start, watcher.end)
 
     def dispatch(self) -> None:
-        """Gives synced watchers what was committed since the last call. Equal watchers share one encoding."""
+        """Gives synced watchers all that is committed."""
+        while self._unfinished or self.dispatched != self._keyspace.committed:
+            for _ in self._unfinished or self._tell_watchers():
+                pass
+            self._unfinished = None
+
+    def dispatch_until(self, deadline: float) -> bool:
+        """Returns whether it got to the end. If not, `dispatch` must come before any other use."""
+        if self._unfinished or self.dispatched != self._keyspace.committed:
+            self._unfinished = self._unfinished or self._tell_watchers()
+            if not all(time.monotonic() < deadline for _ in self._unfinished):
+                return False
+            self._unfinished = None
+        return True
+
+    def _tell_watchers(self) -> Iterator[None]:
+        """Equal watchers share one encoding."""
         keyspace = self._keyspace
-        if self.dispatched == keyspace.committed:
-            return
         self.dispatched = keyspace.committed
         synced = WatcherState.SYNCED
-        due: list[tuple[Watcher, bytes | None]] = []
         for watched in self._index.take_changed():
             encoded: dict[tuple[int, tuple[bool, bool, bool, Sieve | None]], bytes] = {}
-            for watcher in watched.watchers:
-                if watcher.state is not synced or watcher.start_revision > self.dispatched:
-                    continue
-                watcher.next_revision = max(watched.first_revision, watcher.start_revision)
-                wanted = watcher.next_revision, watcher.options
-                if wanted not in encoded and not watched.has_overflowed:
-                    encoded[wanted] = watched.events(keyspace, *wanted)
-                due.append((watcher, encoded.get(wanted)))
+            for watcher in list(watched.watchers):
+                if watcher.state is synced and watcher.start_revision <= self.dispatched:
+                    watcher.next_revision = max(watched.first_revision, watcher.start_revision)
+                    wanted = watcher.next_revision, watcher.options
+                    if wanted not in encoded and not watched.has_overflowed:
+                        encoded[wanted] = watched.events(keyspace, *wanted)
+                    watcher.on_events(watcher, encoded.get(wanted))
+                yield
             watched.clear()
-        for watcher, events in due:
-            watcher.on_events(watcher, events)
 
     def holds(self) -> Mapping[Kind, int]:
         """The history that unsynced watchers need, and perhaps more.
