@@ -14,6 +14,7 @@ from meganode.cli.bench import (
     network,
     scheduler,
     store,
+    tenants,
 )
 from meganode.cli.service import unwind_on_sigterm
 
@@ -22,6 +23,7 @@ app.command()(million.million)
 app.command()(kubectl.kubectl)
 app.command()(api.api)
 app.command()(store.store)
+app.command()(tenants.tenants)
 app.command()(scheduler.scheduler)
 app.command()(failover.failover)
 app.command()(gateway.gateway)

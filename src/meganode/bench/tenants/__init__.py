@@ -1,0 +1,1 @@
+"""`meganode bench tenants`: what a tenant costs beside an etcd, and what another's flood does to it."""
