@@ -141,6 +141,7 @@ async def test_the_file_limits_connections_and_the_rate_of_txns_in_batches(tmp_p
                 await second.revision()
             assert await b.revision() == 1
             assert not waiting.done()
+            assert 'tenant_refused_total{limit="connections",tenant="a"}' in tenants.metrics(store)
             await asyncio.to_thread(tenants.reload, store, "a", "b")
             assert await waiting == 901
         async with client("a") as a, client("a") as second:

@@ -15,7 +15,7 @@ from http import HTTPStatus
 from prometheus_client import generate_latest
 
 from meganode.rpc.http_server import Request
-from meganode.rpc.server import Routes, Server, ServerConnection
+from meganode.rpc.server import Routes, Server, ServerConnection, Share
 from meganode.rpc.status import Code
 from meganode.rpc.tasks import AsyncCall, Tasks
 from meganode.rpc.tls import peer_names
@@ -156,6 +156,8 @@ class MetricsServer(Server):
         _add_calls(page, f",{label}", calls)
         meaning = "Open connections that act for this tenant."
         page.add("gauge", "meganode_store_tenant_connections", meaning, label, router.connection_count(name))
+        if share := router.share_of(name):
+            _add_share(page, label, share)
         tenant = store.tenants.get(name) if store else None
         if tenant is None:
             return
@@ -183,6 +185,28 @@ class _Scraper(Routes):
     def __init__(self, names: list[str] | None) -> None:
         super().__init__({})
         self.names = names  # None without TLS
+
+
+def _add_share(page: _Exposition, label: str, share: Share) -> None:
+    for kind, name, meaning, value in (
+        ("counter", "busy_seconds_total", "Its time on the store's thread.", share.busy_s),
+        (
+            "counter",
+            "delayed_seconds_total",
+            "Time that it waited for a turn or at a limit.",
+            share.delayed_s,
+        ),
+        (
+            "gauge",
+            "queued_bytes",
+            "Its waiting requests, gathered lists and unread replies.",
+            share.queued_bytes,
+        ),
+    ):
+        page.add(kind, f"meganode_store_tenant_{name}", meaning, label, value)
+    for limit, count in share.refused.items():
+        meaning, labels = "What was refused at one of its limits.", f'limit="{limit}",{label}'
+        page.add("counter", "meganode_store_tenant_refused_total", meaning, labels, count)
 
 
 def _add_calls(page: _Exposition, more_labels: str, calls: dict[tuple[str, Code | None], int]) -> None:
