@@ -76,6 +76,24 @@ def test_forwarding_follows_both_members_files(tmp_path, etcd):
         assert [a.range(**EVERYTHING).count, b.range(**EVERYTHING).count] == [2, 1]
 
 
+@pytest.mark.slow
+def test_a_member_with_tenants_is_not_ready_under_a_leader_with_none_and_then_adopts_its_keys(tmp_path, etcd):
+    tenants = Tenants(tmp_path, "a")
+    group = tenants.group(etcd, members=2, election_timeout_s=3)
+    leader, standby = group.members
+    flag = leader.command.index("--tenants")
+    del leader.command[flag : flag + 2]
+    standby.command += ["--adopt-as", "a"]
+    with group.unstarted(), tenants.clients(standby) as connect:
+        leader.start()
+        revision = connect("a", leader.address).put(b"earlier")
+        standby.launch()
+        eventually(lambda: "the leader needs it too" in standby.readiness())
+        leader.stop()
+        eventually(lambda: standby.get("/readyz"))
+        assert connect("a").range(b"earlier").kvs[0].mod_revision == revision
+
+
 @pytest.mark.parametrize(
     ("limit", "value"), [("HELD_CALLS_MAX", 20), ("BUFFERED_BYTES_MAX", 20 * len(ALL_KEYS))]
 )

@@ -58,7 +58,7 @@ class LeaderProxy:
     ) -> None:
         """`streams` has the path of each method, and whether its client sends a stream."""
         self.clock, self.hold_s = timing.clock, timing.hold_s
-        self._timing, self._connect, self._streams = timing, connect, streams
+        self._timing, self._connect, self.streams = timing, connect, streams
         self.prefix = ""  # of the paths that it forwards to
         # Tenants' proxies, which take the same route as this one, each with a source of its local methods.
         self._followers: dict[LeaderProxy, Callable[[], Mapping[str, Handler]]] = {}
@@ -77,7 +77,7 @@ class LeaderProxy:
     def methods(self) -> dict[str, Handler]:
         return {
             (forwarded(path) if is_forwarded else path): _ProxyHandler(self, path, streams, is_forwarded)
-            for path, streams in self._streams.items()
+            for path, streams in self.streams.items()
             for is_forwarded in (False, True)
         }
 
@@ -109,7 +109,7 @@ class LeaderProxy:
         if self._leader_key != (term, url):
             self.hold()
             self.route, self.leader, self._leader_key = Route.FORWARD, self._connect(url), (term, url)
-            paths = (path for path in LEADER_METHODS if path.endswith(_UNARY))
+            paths = (path for path in self.streams if path.endswith(_UNARY))
             self.forwarders = {path: _UnaryForwarder(self, self.leader, path) for path in paths}
             self._retry_held()
             for follower in self._followers:
@@ -148,7 +148,7 @@ class LeaderProxy:
 
     def _has_calls(self) -> bool:
         return bool(self.unary_calls) or not all(
-            self._streams[relay.path] or relay.call.closed for relay in self.relays.values()
+            self.streams[relay.path] or relay.call.closed for relay in self.relays.values()
         )
 
     async def close(self) -> None:

@@ -39,6 +39,7 @@ from meganode.store.server import LEADER_METHODS
 from meganode.store.server.member_status import (
     PASSING,
     PENDING,
+    PROBE_METHOD,
     STORE_METHODS,
     Check,
     MemberStatus,
@@ -84,7 +85,7 @@ class Member:
             Peer(name=name), settings.quota_bytes, checks=dict.fromkeys(Check, PENDING)
         )
         self.proxy = LeaderProxy(
-            timing, connect, {**LEADER_METHODS, **STORE_METHODS} if tenancy else LEADER_METHODS
+            timing, connect, {**STORE_METHODS, PROBE_METHOD: False} if tenancy else LEADER_METHODS
         )
         # The check opens the storage again, so that its stalls do not hold up loading or snapshots.
         self._storage_check = SharedStorageCheck(

@@ -17,7 +17,7 @@ from meganode.store.server.member_status import (
     failing,
 )
 
-_RANGE = forwarded(PROBE_METHOD)
+_RANGE = "/etcdserverpb.KV/Range"
 _PROBE = pb.RangeRequest(key=b"health", count_only=True).SerializeToString()
 
 
@@ -39,11 +39,12 @@ async def check_forwarding(proxy: LeaderProxy, status: MemberStatus, timing: Tim
     """Probes each new leader with a forwarded read, and again in each election timeout."""
     clock, result = timing.clock, PENDING
     leader, due_at, good_until = None, 0.0, 0.0
+    path = forwarded(PROBE_METHOD if PROBE_METHOD in proxy.streams else _RANGE)
     while True:
         if proxy.leader is not leader or not status.leader_id:
             leader, due_at, good_until = proxy.leader, 0.0, clock.monotonic()
         if leader and status.leader_id and clock.monotonic() >= due_at:
-            probed = await _probe(leader, status.leader_id)
+            probed = await _probe(leader, path, status.leader_id)
             now = clock.monotonic()
             if leader is not proxy.leader:
                 continue
@@ -59,10 +60,10 @@ async def check_forwarding(proxy: LeaderProxy, status: MemberStatus, timing: Tim
         await clock.sleep(timing.poll_s)
 
 
-async def _probe(leader: Channel, leader_id: int) -> CheckResult:
+async def _probe(leader: Channel, path: str, leader_id: int) -> CheckResult:
     """It needs no time limit, since the channel pings a silent server."""
     try:
-        header = pb.RangeResponse.FromString(await leader.unary(_RANGE, _PROBE)).header
+        header = pb.RangeResponse.FromString(await leader.unary(path, _PROBE)).header
     except RpcError as error:
         if error.code == Code.RESOURCE_EXHAUSTED:
             return PASSING  # only busy
@@ -72,6 +73,8 @@ async def _probe(leader: Channel, leader_id: int) -> CheckResult:
                 "The leader must not --confine this member's certificate. "
                 "If it has --tenants, that file's `members` must have the certificate's common name"
             )
+        elif error.code == Code.UNIMPLEMENTED and path != forwarded(_RANGE):
+            advice = "This member has --tenants, so the leader needs it too"
         elif leader.url.is_tls:
             advice += ", and that our certificate (--peer-cert-file, or else --cert-file) allows clientAuth"
         return failing(f"cannot forward calls to the leader at {leader.url}: {error}. {advice}")

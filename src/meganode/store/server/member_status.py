@@ -24,8 +24,8 @@ STORE_METHODS = {
     "/etcdserverpb.Maintenance/Defragment": False,
     **OPERATOR_METHODS,
 }
-# A standby forwards it, to learn whether it can.
-PROBE_METHOD = "/etcdserverpb.KV/Range"
+# A standby with tenants forwards it, to learn whether it can. A leader with none does not know it.
+PROBE_METHOD = "/meganode.Tenants/Probe"
 
 _STALLED_S = 10.0
 
@@ -163,7 +163,9 @@ class MemberStatus:
         return [result.cause for result in self.checks.values() if result.state is not CheckState.PASSING]
 
     def is_full(self, tenant: str) -> bool:
-        served = self.store and (self.store.tenants.get(tenant) if tenant else self.store.root)
+        if self.store is None:
+            return False
+        served = self.store.tenants.get(tenant) if tenant else self.store.root
         return served is not None and served.quota.alarm
 
     @property

@@ -62,10 +62,12 @@ class Reloader:
     async def _reload(self, version: _Version, apply: Callable[[TenantsFile], Awaitable[None]]) -> None:
         try:
             file = await asyncio.to_thread(self._read)
-        except MeganodeError as error:
-            self._version_read, self.mistake = version, str(error)
+        except Exception as error:  # No file, however odd, may stop the store.
+            self._version_read, self.mistake = version, str(error) or repr(error)
             self.failures += 1
-            _log.error("the tenants stay as they were: %s", error)
+            _log.error(
+                "the tenants stay as they were: %s", error, exc_info=not isinstance(error, MeganodeError)
+            )
             return
         if await asyncio.to_thread(self._version) != version:
             return
