@@ -49,10 +49,10 @@ def test_a_limit_comes_from_the_tenant_or_else_from_the_defaults(read):
     assert limits == [(3, 2), (3, 4), (1, 2)]
 
 
-def test_the_default_budgets_of_a_thousand_tenants_fit_the_store(read):
+def test_by_default_each_has_etcds_quota_and_a_share_of_the_history(read):
     text = "tenants:\n" + "".join(f"- {{name: t{n}, clients: [t{n}]}}\n" for n in range(1000))
     tenants = read(text).file.tenancy.tenants.values()
-    assert sum(each.quota_bytes for each in tenants) <= 64 << 30
+    assert {each.quota_bytes for each in tenants} == {2 << 30}
     assert sum(each.history_bytes for each in tenants) <= 2 * Settings.history_bytes
 
 

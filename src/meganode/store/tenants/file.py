@@ -22,9 +22,10 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _COMMON_NAME_CHARACTERS_MAX = 256
 # A smaller size has lost its unit.
 _SIZE_BYTES_MIN = 1024
-# The default quota does not follow the number of tenants, or a new one could make the others full.
-_DEFAULT_QUOTA_SHARES = 1000
-_DEFAULT_QUOTA_BYTES_MIN = 16 << 20
+# As etcd's. It does not follow the number of tenants, or a new one could make the others full.
+_DEFAULT_QUOTA_BYTES = 2 << 30
+# So that no one tenant can fill a small machine.
+_DEFAULT_QUOTA_SHARES = 4
 _DEFAULT_HISTORY_BYTES_MIN = 2 << 20
 
 Size = int | str
@@ -126,7 +127,7 @@ class Interpreter:
         store = self.settings
         return replace(
             store,
-            quota_bytes=max(store.quota_bytes // _DEFAULT_QUOTA_SHARES, _DEFAULT_QUOTA_BYTES_MIN),
+            quota_bytes=min(store.quota_bytes // _DEFAULT_QUOTA_SHARES, _DEFAULT_QUOTA_BYTES),
             history_bytes=max(store.history_bytes // max(tenants, 1), _DEFAULT_HISTORY_BYTES_MIN),
         )
 
