@@ -1,5 +1,6 @@
 """A parent and its cells as `meganode up --cells` runs them, with stock programs."""
 
+import asyncio
 import json
 import os
 import signal
@@ -9,6 +10,9 @@ from ipaddress import ip_address
 import pytest
 
 import meganode
+from meganode.cells.profiles import Profile, State
+from meganode.etcd.client import EtcdClient
+from meganode.kube.client.store_credentials import StoreCredentials
 from meganode.sandbox.supervisor.processes import MEGANODE
 from tests.support.kube.cluster import Kubectl, eventually, is_gone
 from tests.support.sandbox.up import running_up
@@ -61,6 +65,36 @@ def ready(kubectl, name):
 
 def run(*arguments):
     return subprocess.run([*MEGANODE, *map(str, arguments)], capture_output=True, text=True)
+
+
+def in_store(cell, call):
+    files = (cell.store_environment[f"ETCDCTL_{name}"] for name in ("CERT", "KEY", "CACERT"))
+
+    async def connected():
+        async with EtcdClient(cell.store_url, StoreCredentials(*files).tls()) as store:
+            return await call(store)
+
+    return asyncio.run(connected())
+
+
+def mark(cell, value):
+    in_store(cell, lambda store: store.put(b"mark", value))
+
+
+def marks(cluster):
+    return [in_store(cell, lambda store: store.get(b"mark")).value for cell in cluster.cells.values()]
+
+
+def as_operator(directory, *arguments):
+    keys, port = directory / "keys/store", (directory / "store-port").read_text()
+    files = [f"--cacert={keys}/ca.crt", f"--cert={keys}/operator.crt", f"--key={keys}/operator.key"]
+    result = run(*arguments, f"--endpoints=https://127.0.0.1:{port}", *files)
+    assert result.returncode == 0, result.stderr
+
+
+def health(parent):
+    profiles = parent.get("clusterprofiles", "-A")["items"]
+    return [Profile.decode(json.dumps(each).encode()).state for each in profiles]
 
 
 class Clusters:
@@ -196,6 +230,9 @@ def test_an_exit_run_through_the_gateway_waits_for_the_parents_workloads(tmp_pat
     assert (report["outcome"], report["pods_running"]) == ("completed", 11)
     assert [cell["nodes_ready"] for cell in report["cells"].values()] == [3, 2]
     assert {"cells", "kube-apiserver", "gateway-cell-2"} <= report["components"].keys()
+    assert [name for name in report["components"] if name.startswith("store")] == ["store"]
+    assert list(report["tenants"]) == ["parent", "cell-1", "cell-2"]
+    assert all(tenant["keys"] > 0 for tenant in report["tenants"].values())
 
 
 def test_a_direct_cell_with_an_api_runs_a_deployment():
@@ -213,12 +250,19 @@ def test_direct_cells_run_a_gang_and_come_back_from_their_deaths(tmp_path):
     with running_up(directory, *flags) as up:
         cluster = meganode.Cluster(directory)
         first, second = cluster.cells.values()
-        assert first.pids.keys() == {"store", "scheduler", "fleet"}
+        assert first.pids.keys() == {"store-proxy", "scheduler", "fleet"}
         with pytest.raises(meganode.MeganodeError, match="a parent has no nodes"):
             cluster.fail(count=1)
 
-        os.kill(first.pids["store"], signal.SIGKILL)
+        mark(first, b"saved")
+        as_operator(directory, "tenants", "backup", "cell-1", "--dir", tmp_path)
+        mark(first, b"later")
+        mark(second, b"later")
+        os.kill(first.pids["fleet"], signal.SIGKILL)
         eventually(lambda: first.state == "failed")
+        as_operator(directory, "restore", tmp_path / "cell-1.db", "--tenant=cell-1", "--replace")
+        eventually(lambda: [each is State.READY for each in health(up.kubectl)] == [False, True])
+
         assert run("fleet", "cell", "stop", "cell-2", "--dir", directory).stdout == "cell-2 is stopped\n"
         assert not first.pids and not second.pids
         first.start()
@@ -231,13 +275,17 @@ def test_direct_cells_run_a_gang_and_come_back_from_their_deaths(tmp_path):
         up.kubectl("wait", "job/train", "--for=condition=Complete", "--timeout=120s")
 
         first.freeze()
+        eventually(lambda: [each is State.READY for each in health(up.kubectl)] == [False, True])
         pids = [*first.pids.values(), *second.pids.values()]
         up.process.send_signal(signal.SIGINT)
         assert up.wait() == 0
     assert all(map(is_gone, pids))
-    assert "cell-1 has failed, and the others go on: store was killed" in up.printed
+    assert "cell-1 has failed, and the others go on: fleet was killed" in up.printed
     assert [(cell["state"], cell["nodes_total"]) for cell in up.report["cells"].values()] == [
         ("frozen", 4),
         ("running", 5),
     ]
     assert "has 2 cells, which cannot change" in run("up", "--cells=3", "--dir", directory).stderr
+    with meganode.up(dir=directory, direct=True, cells_args="no-leader-elect") as cluster:
+        assert marks(cluster) == [b"saved", b"later"]
+        assert names(Kubectl(cluster.kubeconfig), "jobs") == ["train"]

@@ -46,12 +46,12 @@ def test_nodes_pools_and_pods_are_divided_exactly():
     ],
 )
 def test_the_mode_is_the_cells_and_the_parent_is_always_stock(mode, has_api_server, has_front_door):
-    whole = Settings(nodes=2, cells=2, store_shards=True, **mode)
+    whole = Settings(nodes=2, cells=2, **mode)
     for cell in division.cell_settings(whole, None):
         assert (cell.has_api_server, cell.has_front_door) == (has_api_server, has_front_door)
-        assert cell.store_shards and not cell.manifests
+        assert not cell.manifests
     parent = division.parent_settings(whole)
-    assert whole.has_proxy and parent.has_proxy and not parent.store_shards
+    assert whole.has_proxy and parent.has_proxy
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,9 @@ def test_the_mode_is_the_cells_and_the_parent_is_always_stock(mode, has_api_serv
         ({"cells": 65}, "from 0 to 64"),
         ({"cells": 0, "cells_args": "bake-time=1s"}, "needs --cells"),
         ({"cells_args": "kubeconfig=x"}, "your own --kubeconfig"),
-        ({"store": "unix://x"}, "each cell need their own"),
+        ({"store": "unix://x"}, "tenants of their own store"),
+        ({"store_shards": True}, "tenants of one store"),
+        ({"kube_apiserver_args": "etcd-certfile=x"}, "a certificate chooses the tenant"),
         ({"multiply": 2}, "loads no dump"),
         ({"pools": [{"name": "p" * 50, "count": 1}]}, "a pool's name follows its cell's"),
         ({"direct": True, "kube_controller_manager_args": "v=2"}, "needs --api-server"),

@@ -62,6 +62,7 @@ class Cluster(Driver):
         super().__init__(
             kubeconfig=None if running.direct else self.kubeconfig,
             store=running.stores if running.direct else None,
+            store_credentials=running.store_credentials,
             name=running.cell or "node",
             seed=running.seed,
         )
@@ -84,6 +85,11 @@ class Cluster(Driver):
     def store_url(self) -> str:
         """As `--store` of the scheduler and the fleet takes it: with store shards, their overrides follow."""
         return self._running.stores
+
+    @property
+    def store_environment(self) -> dict[str, str]:
+        """For a parent or a cell, the variables that give etcdctl and `--store` its tenant's certificate."""
+        return credentials.environment if (credentials := self._running.store_credentials) else {}
 
     def kubectl(self, *arguments: StrPath, input: str | None = None) -> str:
         """Runs stock kubectl against the cluster and returns what it prints. Raises if it fails."""

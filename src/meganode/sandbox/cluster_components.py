@@ -11,6 +11,7 @@ from functools import cached_property
 
 import uvloop
 
+from meganode.kube.client.store_credentials import StoreCredentials
 from meganode.kube.client.store_shards import SHARDED_KINDS, format_overrides
 from meganode.kube.types.kinds import EVENTS, Kind
 from meganode.kube.types.versions import parse_minor
@@ -27,6 +28,7 @@ from meganode.sandbox.components.control_plane import (
 from meganode.sandbox.components.gateway import GATEWAY, FrontProxies, Gateway
 from meganode.sandbox.components.offers import OffersServers
 from meganode.sandbox.components.relay import Relay
+from meganode.sandbox.components.tenant import STORE_PROXY, Client, Tenant
 from meganode.sandbox.kubelets.kubelets import Kubelets
 from meganode.sandbox.kubelets.layout import Addresses
 from meganode.sandbox.kubelets.node_config import KUBE_PROXY, KUBELET
@@ -78,8 +80,8 @@ def _repair_services(store_url: str) -> None:
 
 
 class Components:
-    def __init__(self, settings: Settings, plane: ControlPlane) -> None:
-        self._settings, self._plane = settings, plane
+    def __init__(self, settings: Settings, plane: ControlPlane, tenant: Tenant | None = None) -> None:
+        self._settings, self._plane, self._tenant = settings, plane, tenant
         kinds = SHARDED_KINDS if settings.store_shards else ()
         self._shard_urls: dict[Kind, str] = {kind: plane.socket_url(shard_name(kind)) for kind in kinds}
         self._overrides = format_overrides({kind: [url] for kind, url in self._shard_urls.items()})
@@ -87,7 +89,10 @@ class Components:
         self._store_urls[STORE] = plane.store_url
         # kube-apiserver's own way into each store, where it finds no Pods or Nodes if it lists them all.
         hiding = self._store_urls if settings.hides_collections else ()
-        self._hiding_urls = {name: plane.socket_url(f"{name}-hiding") for name in hiding}
+        self._hiding_urls = {
+            name: tenant.hiding_url if tenant else plane.socket_url(f"{name}-hiding") for name in hiding
+        }
+        self.store_proxy_url = plane.socket_url(STORE_PROXY) if tenant and not settings.has_api_server else ""
         # Where the gateway, or else the proxy, serves the counts of each client.
         self.clients_socket = plane.socket_url("clients").removeprefix("unix://")
         self._gateway = None
@@ -108,10 +113,14 @@ class Components:
         """Every store, as `--store` takes them."""
         return ",".join(filter(None, [self._plane.store_url, self._overrides]))
 
+    def store_credentials(self, client: Client) -> StoreCredentials:
+        """Empty, unless the cluster is a tenant."""
+        return self._tenant.credentials(client) if self._tenant else StoreCredentials()
+
     def control_plane(self) -> Iterator[Component]:
         """All but the fleet, in the order in which they start. They stop in the reverse order."""
         settings, plane = self._settings, self._plane
-        if settings.store_url is None:
+        if settings.store_url is None and not self._tenant:
             yield from self._stores()
         if settings.has_api_server:
             yield self._with_users_flags(self._api_server())
@@ -137,7 +146,9 @@ class Components:
             first = replace(first, prepare=lambda: definitions.install(plane))
         yield from (first, *others)
         if self.kubelets and self._gateway:
-            yield from self.kubelets.components(self._cluster_flag, self._gateway)
+            yield from self.kubelets.components(self._cluster_flag, self._direct_environment, self._gateway)
+        if self._tenant and self.store_proxy_url:
+            yield self._tenant.proxy(self.store_proxy_url)
 
     def fleet(self, stats_fd: int) -> Component:
         settings = self._settings
@@ -180,6 +191,7 @@ class Components:
     def _api_server(self) -> Component:
         urls = self._hiding_urls or self._store_urls
         flags = [*self._settings.api_server_flags, f"--etcd-servers={urls[STORE]}"]
+        flags += self.store_credentials(Client.API_SERVER).etcd_flags
         flags += self._relay.api_server_flags()
         if self._has_native_gangs:
             flags += [_NATIVE_GANGS_GATE, _NATIVE_GANGS_API]
@@ -193,6 +205,8 @@ class Components:
         if self.kubelets:
             flags += self.kubelets.api_server_flags()
         server = self._plane.api_server(*flags, environment=self._relay.api_server_environment)
+        if self._tenant:  # Version 0.1 had no cells, so there is nothing to repair.
+            return server
         return replace(server, prepare=lambda: _repair_services(self._plane.store_url))
 
     def _api_proxy(self) -> Component:
@@ -204,6 +218,8 @@ class Components:
     @property
     def _gateway_flags(self) -> list[str]:
         flags = [f"--etcd-servers={self._plane.store_url}", *self._hidden_flag]
+        client = Client.DECLARED_GATEWAY if self._settings.has_front_door else Client.GATEWAY
+        flags += self.store_credentials(client).etcd_flags
         if self._settings.has_front_door:
             flags.append(f"--clients-socket={self.clients_socket}")
         if self._overrides:
@@ -227,8 +243,12 @@ class Components:
     def _controller(self) -> Component:
         flags = [f"--store={self.stores}", *([] if self._settings.direct else [self._cluster_flag])]
         flags += kube_flags.for_our_controller(self._settings.kube_flags.get(CONTROLLER_MANAGER, ()))
+        controller = self._client(CONTROLLER, [CONTROLLER, *flags, *_CONTROLLER_ELECTION])
+        credentials = self.store_credentials(Client.DIRECT if self._settings.direct else Client.CONTROLLER)
         # Given time, it gives up its Lease, and the next run need not wait for that to expire.
-        return replace(self._client(CONTROLLER, [CONTROLLER, *flags, *_CONTROLLER_ELECTION]), grace_s=5)
+        return replace(
+            controller, environment={**controller.environment, **credentials.environment}, grace_s=5
+        )
 
     def _schedulers(self) -> Iterator[Component]:
         command = [SCHEDULER, self._cluster_flag, *self._version_flag, *self._scheduler_config_flags()]
@@ -256,7 +276,13 @@ class Components:
     def _client(self, name: str, arguments: Sequence[str]) -> Component:
         """A meganode command that reads and writes the cluster."""
         needs = [*STORES, API_SERVER, GATEWAY]
-        return Component(name, [*MEGANODE, *arguments], needs=needs, environment=self._settings.environment)
+        environment = self._settings.environment | self._direct_environment
+        return Component(name, [*MEGANODE, *arguments], needs=needs, environment=environment)
+
+    @property
+    def _direct_environment(self) -> dict[str, str]:
+        """What goes with `_cluster_flag`."""
+        return self.store_credentials(Client.DIRECT).environment if self._settings.direct else {}
 
     @cached_property
     def _version(self) -> str:

@@ -14,6 +14,7 @@ import msgspec
 import psutil
 
 from meganode.errors import MeganodeError
+from meganode.kube.client.store_credentials import StoreCredentials
 from meganode.sandbox.files import private_directory, write_private
 
 DIRECTORY = ".control"
@@ -40,6 +41,7 @@ class Running(msgspec.Struct, frozen=True):
     # The names of a parent's cells, and that of a cluster that is one.
     cells: tuple[str, ...] = ()
     cell: str | None = None
+    store_credentials: StoreCredentials | None = None
 
     @property
     def is_alive(self) -> bool:

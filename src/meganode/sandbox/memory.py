@@ -21,7 +21,8 @@ class _Cost(NamedTuple):
 
 
 # Resident memory, roughly fitted to measured runs.
-_STORE = _Cost(60 * _MIB, 4_500, 4_500)
+_STORE = _Cost(60 * _MIB, 0, 0)
+_STORED = _Cost(0, 4_500, 4_500)
 _STORE_SHARDS = _Cost(4 * 60 * _MIB, 500, 0)
 _SCHEDULER_AND_FLEET = _Cost(200 * _MIB, 1_000, 500)
 _PROCESS = _Cost(70 * _MIB, 0, 0)
@@ -56,7 +57,8 @@ def node_bytes(settings: Settings) -> int:
 def _parts(settings: Settings) -> tuple[tuple[_Cost, int], ...]:
     view = settings.controller_manager_view
     return (
-        (_STORE, settings.store_url is None),
+        (_STORE, settings.store_url is None and not settings.cell),
+        (_STORED, settings.store_url is None),
         (_STORE_SHARDS, settings.store_shards),
         (_SCHEDULER_AND_FLEET, True),
         (_PROCESS, (settings.kubelets > 0 and not view) + (settings.scheduler_shards or 0)),

@@ -21,6 +21,7 @@ from meganode.sandbox import control, kube_flags, memory, workloads
 from meganode.sandbox.cluster_components import FLEET, Components, kubernetes_programs
 from meganode.sandbox.components import binaries
 from meganode.sandbox.components.control_plane import API_SERVER, STORES, ControlPlane
+from meganode.sandbox.components.tenant import Client, Tenant
 from meganode.sandbox.dumps import reading
 from meganode.sandbox.files import claim_directory, write_private
 from meganode.sandbox.kubelets import requirements
@@ -29,7 +30,7 @@ from meganode.sandbox.record import Recorder
 from meganode.sandbox.report import thresholds
 from meganode.sandbox.report.monitor import Monitor
 from meganode.sandbox.report.page import render_page
-from meganode.sandbox.report.report import CellReport, Milestones, Outcome, Report, build_report
+from meganode.sandbox.report.report import Milestones, Outcome, Report, build_report
 from meganode.sandbox.report.samples import Counts, Interval, Sample
 from meganode.sandbox.report.traffic import with_traffic
 from meganode.sandbox.settings import CELLS_DIRECTORY, Settings, resumed
@@ -59,8 +60,10 @@ class Sandbox:
     `on_sample` is called about once a second, and `on_notice` with news for the user, from another thread.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tenant: Tenant | None = None) -> None:
+        """With a `tenant`, it keeps its objects there, and starts no store."""
         self.settings = settings = resumed(settings)
+        self._tenant = tenant
         self.on_notice: Callable[[str], None] = lambda _: None
         self.on_sample: Callable[[Interval], None] = lambda _: None
         self._thresholds = _parse_thresholds(settings)
@@ -145,6 +148,7 @@ class Sandbox:
             seed=settings.fleet["seed"],
             node_bytes=memory.node_bytes(settings),
             cell=settings.cell.name if settings.cell else None,
+            store_credentials=self._tenant.credentials(Client.DIRECT) if self._tenant else None,
         )
 
     @property
@@ -232,14 +236,14 @@ class Sandbox:
         settings = self.settings
         return ControlPlane(
             self.directory,
-            store_url=settings.store_url,
+            store_url=self._tenant.url if self._tenant else settings.store_url,
             kube_binaries=settings.kube_binaries,
             has_front_door=settings.has_front_door,
             has_proxy=settings.has_proxy,
         )
 
     def _make_components(self) -> Components:
-        return Components(self.settings, self.plane)
+        return Components(self.settings, self.plane, self._tenant)
 
     def _make_monitor(self) -> Monitor:
         count_real = self.components.kubelets.count if self.components.kubelets else Counts
@@ -248,8 +252,8 @@ class Sandbox:
     def _explain_pending(self) -> str | None:
         return workloads.explain_pending(self.plane.get)
 
-    def _cell_reports(self) -> dict[str, CellReport]:
-        return {}
+    def _add_cells(self, report: Report) -> None:
+        pass
 
     def _load_dump(self) -> None:
         if self._dump is None:
@@ -290,7 +294,7 @@ class Sandbox:
             outcome=outcome,
             error=error,
         )
-        report.cells = self._cell_reports()
+        self._add_cells(report)
         if self.settings.has_api_server:
             socket_path, has_front_door = self.components.clients_socket, self.settings.has_front_door
             report = with_traffic(report, self.plane, socket_path, has_front_door=has_front_door)

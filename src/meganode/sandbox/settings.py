@@ -122,7 +122,12 @@ class Settings:
         if self.cells_flags and not self.cells:
             raise MeganodeError("--cells-arg needs --cells")
         if self.cells and self.store_url is not None:
-            raise MeganodeError("--store cannot go with --cells: the parent and each cell need their own")
+            raise MeganodeError("--store cannot go with --cells, whose cells are tenants of their own store")
+        if self.cells and self.store_shards:
+            raise MeganodeError("--store-shards cannot go with --cells, whose cells are tenants of one store")
+        for name in ("--etcd-cafile", "--etcd-certfile", "--etcd-keyfile") if self.cells else ():
+            if kube_flags.entries(self.kube_flags.get(kube_flags.API_SERVER, ()), name):
+                raise MeganodeError(f"{name} cannot go with --cells, where a certificate chooses the tenant")
         if self.cells and self.multiply > 1:
             raise MeganodeError("--multiply cannot go with --cells, which loads no dump")
 
@@ -364,7 +369,7 @@ def resumed(settings: Settings) -> Settings:
     _require_same_cells(settings, directory, record)
     if settings.store_url is None and os.path.lexists(directory / shard_name(SHARDED_KINDS[0])):
         settings = replace(settings, store_shards=True)
-    elif settings.store_shards and not settings.cells and os.path.lexists(directory / "store"):
+    elif settings.store_shards and os.path.lexists(directory / "store"):
         raise MeganodeError(
             f"the cluster in {directory} has one store, and --store-shards would hide its nodes and pods; "
             "choose another directory"

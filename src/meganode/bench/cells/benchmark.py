@@ -24,6 +24,9 @@ from meganode.kube.types import objects_pb2 as pb
 from meganode.sandbox.api import Cluster
 from meganode.sandbox.cells.parent import CELLS
 from meganode.sandbox.cells.sandbox import CellsSandbox
+from meganode.sandbox.cells.shared_store import PARENT
+from meganode.sandbox.components.control_plane import STORE
+from meganode.sandbox.components.tenant import Client
 from meganode.sandbox.report.machine import Machine
 from meganode.sandbox.report.units import labelled, seconds, size
 
@@ -38,7 +41,7 @@ class Memory:
 
     nodes: int
     serve_bytes: int
-    # Its kube-apiserver, store, controller manager and proxy.
+    # Its kube-apiserver, controller manager and proxy, and its tenant's data in the store.
     control_plane_bytes: int
 
 
@@ -219,14 +222,14 @@ class Benchmark:
     async def _memory(self) -> Memory:
         children = self._sandbox.plane.processes.children
         resident = {name: resident_bytes(child.pid) for name, child in children.items() if child.running}
+        resident[STORE] = self._sandbox.store.usage()[PARENT].size_bytes
         return Memory(await self._count(_NODES), resident.pop(CELLS), sum(resident.values()))
 
     async def _count(self, prefix: bytes) -> int:
-        """The keys in the cells' stores."""
+        """The keys in the cells' tenants."""
         count, request = 0, RangeRequest(key=prefix, range_end=prefix_end(prefix), count_only=True)
         for cell in self._sandbox.cells.values():
-            assert cell.sandbox
-            async with EtcdClient(cell.sandbox.plane.store_url) as store:
+            async with EtcdClient(cell.tenant.url, cell.tenant.credentials(Client.DIRECT).tls()) as store:
                 count += (await store.range(request)).count
         return count
 

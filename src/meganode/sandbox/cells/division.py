@@ -8,7 +8,6 @@ from typing import Any
 from meganode.errors import MeganodeError
 from meganode.kube.pools import POOL_LABEL, check_name
 from meganode.sandbox import kube_flags
-from meganode.sandbox.cells.stores import with_store
 from meganode.sandbox.settings import CELLS_DIRECTORY, CellPlace, Settings
 
 
@@ -36,7 +35,7 @@ def pool_name(cell: str, pool: str) -> str:
 def parent_settings(whole: Settings) -> Settings:
     """The parent as a cluster with no nodes. The modes and the controllers' flags are for the cells."""
     flags = {program: each for program, each in whole.kube_flags.items() if program == kube_flags.API_SERVER}
-    return with_store(Settings(nodes=0, kube_binaries=whole.kube_binaries, kube_flags=flags))
+    return Settings(nodes=0, kube_binaries=whole.kube_binaries, kube_flags=flags)
 
 
 def cell_settings(whole: Settings, directory: Path | None) -> list[Settings]:
@@ -52,7 +51,7 @@ def cell_settings(whole: Settings, directory: Path | None) -> list[Settings]:
     kubelets = in_turn(whole.kubelets, whole.cells)
     of_real_nodes = (kube_flags.KUBELET, kube_flags.KUBE_PROXY)
     other_flags = {program: each for program, each in flags.items() if program not in of_real_nodes}
-    cells = [
+    return [
         replace(
             whole,
             cells=0,
@@ -74,7 +73,6 @@ def cell_settings(whole: Settings, directory: Path | None) -> list[Settings]:
         )
         for at, place in enumerate(places)
     ]
-    return list(map(with_store, cells))
 
 
 def _pools_by_cell(

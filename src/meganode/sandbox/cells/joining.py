@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -9,10 +10,11 @@ import uvloop
 from meganode.cells import manifests, names, profiles
 from meganode.fleet.identifiers import POD_NETWORK
 from meganode.fleet.ipam import Subnet
+from meganode.kube.client.store_credentials import StoreCredentials
 from meganode.kube.types import objects_pb2 as pb
 from meganode.kube.types.kinds import CLUSTER_PROFILES, NAMESPACES
-from meganode.sandbox.cells import stores
 from meganode.sandbox.components.control_plane import API_SERVER, ControlPlane
+from meganode.sandbox.components.tenant import Client
 from meganode.sandbox.kubelets.layout import Addresses
 from meganode.sandbox.sandbox import Sandbox
 from meganode.sandbox.settings import CellPlace, Settings
@@ -38,8 +40,11 @@ def prepare_cell(cell: Sandbox) -> dict[str, bytes]:
         names.OFFERS_PRIVATE_KEY: offers.client.key.read_bytes(),
     }
     if not cell.settings.has_api_server:
-        _offer_directly(stores.access_to(cell))
-        return {**data, names.STORE_KEY: stores.access_to(cell).encode()}
+        url = cell.components.store_proxy_url.replace("unix:", "unixs:", 1)
+        credentials = cell.components.store_credentials(Client.PARENT)
+        _offer_directly(url, credentials)
+        files = (Path(path).read_bytes() for path in credentials)
+        return {**data, names.STORE_KEY: url.encode(), **dict(zip(names.STORE_TLS_KEYS, files, strict=True))}
     offered = {"name": _OFFERED_NAMESPACE, "labels": {names.OFFERED: "true"}}
     install(
         plane, [*manifests.cell_objects(), {"apiVersion": "v1", "kind": "Namespace", "metadata": offered}]
@@ -91,7 +96,7 @@ def _path(document: Mapping[str, Any]) -> str:
     return f"{root}{scope}/{resource}/{metadata['name']}"
 
 
-def _offer_directly(store: str) -> None:
+def _offer_directly(store: str, credentials: StoreCredentials) -> None:
     from meganode.kube.client.connect import open_cluster
 
     def offered(_: str, value: bytes) -> bytes:
@@ -100,7 +105,7 @@ def _offer_directly(store: str) -> None:
         return namespace.SerializeToString()
 
     async def offer() -> None:
-        async with open_cluster(store=store) as cluster:
+        async with open_cluster(store=store, store_tls=credentials.tls()) as cluster:
             await cluster.patch(NAMESPACES, _OFFERED_NAMESPACE, offered)
 
     uvloop.run(offer())

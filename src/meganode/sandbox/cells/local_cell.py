@@ -13,6 +13,7 @@ from meganode.sandbox import control
 from meganode.sandbox.cells import requests
 from meganode.sandbox.cells.requests import State
 from meganode.sandbox.cluster_components import FLEET
+from meganode.sandbox.components.tenant import Tenant
 from meganode.sandbox.sandbox import Sandbox
 from meganode.sandbox.settings import Settings
 from meganode.sandbox.supervisor.processes import Child, ChildFailed
@@ -29,11 +30,16 @@ class LocalCell:
     """`step` makes every change of `state`. One thread calls it, and it never waits."""
 
     def __init__(
-        self, settings: Settings, parent: Path, join: Callable[[Sandbox], None], notify: Callable[[str], None]
+        self,
+        settings: Settings,
+        tenant: Tenant,
+        parent: Path,
+        join: Callable[[Sandbox], None],
+        notify: Callable[[str], None],
     ) -> None:
         """`join` is called on the cell's thread whenever it has started, to tell the parent of it."""
         assert settings.cell
-        self.settings, self.name = settings, settings.cell.name
+        self.settings, self.name, self.tenant = settings, settings.cell.name, tenant
         self._parent, self._join, self._notify = parent, join, notify
         self.state = State.STOPPED
         self.error: Exception | None = None
@@ -118,7 +124,7 @@ class LocalCell:
 
     def _run(self) -> None:
         try:
-            with suppress(_Stop), Sandbox(self.settings) as sandbox:
+            with suppress(_Stop), Sandbox(self.settings, self.tenant) as sandbox:
                 sandbox.on_notice = lambda text: self._notify(f"{self.name}: {text}")
                 self.sandbox = sandbox
                 if self._should_stop:

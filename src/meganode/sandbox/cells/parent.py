@@ -11,6 +11,7 @@ from meganode.sandbox.cells import joining
 from meganode.sandbox.cluster_components import Components
 from meganode.sandbox.components.control_plane import readyz
 from meganode.sandbox.components.gateway import FrontProxies
+from meganode.sandbox.components.tenant import Client
 from meganode.sandbox.supervisor.addresses import LOOPBACK
 from meganode.sandbox.supervisor.component import Component
 from meganode.sandbox.supervisor.processes import MEGANODE
@@ -31,8 +32,8 @@ _METRICS_ADDRESS = "--metrics-address"
 class ParentComponents(Components):
     def control_plane(self) -> Iterator[Component]:
         plane = self._plane
-        yield from self._stores()
-        yield self._with_users_flags(plane.api_server(*FrontProxies(plane).api_server_flags))
+        credentials = self.store_credentials(Client.API_SERVER).etcd_flags
+        yield self._with_users_flags(plane.api_server(*credentials, *FrontProxies(plane).api_server_flags))
         yield self._api_proxy()
         manager = plane.controller_manager(f"--controllers={','.join(_CONTROLLERS)}")
         yield replace(manager, prepare=lambda: joining.install(plane, manifests.parent_objects()))

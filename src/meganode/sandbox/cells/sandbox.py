@@ -18,10 +18,11 @@ from meganode.sandbox.cells.local_cell import LocalCell
 from meganode.sandbox.cells.monitor import CellsMonitor
 from meganode.sandbox.cells.parent import CELLS, ParentComponents, check_flags
 from meganode.sandbox.cells.requests import State
+from meganode.sandbox.cells.shared_store import PARENT, SharedStore
 from meganode.sandbox.components.control_plane import ControlPlane
 from meganode.sandbox.kubelets.backbone import Backbone
 from meganode.sandbox.kubelets.namespaces import NetworkNamespace
-from meganode.sandbox.report.report import CellReport
+from meganode.sandbox.report.report import Report
 from meganode.sandbox.sandbox import Sandbox
 from meganode.sandbox.settings import Settings, resumed
 
@@ -38,6 +39,7 @@ class CellsSandbox(Sandbox):
 
     components: ParentComponents
     monitor: CellsMonitor
+    store: SharedStore
     _backbone: Backbone
 
     def __init__(self, settings: Settings) -> None:
@@ -59,7 +61,8 @@ class CellsSandbox(Sandbox):
         return msgspec.structs.replace(super().running, direct=False, cells=tuple(self.cells))
 
     def start_control_plane(self) -> None:
-        """The cells start meanwhile, side by side."""
+        """Once the store is ready, the cells start meanwhile, side by side."""
+        self.plane.processes.run(self.store.component(self.settings))
         self._keeper.start()
         self.plane.processes.run(*self.components.control_plane())
         joining.wait_for_definition(self.plane)
@@ -155,24 +158,30 @@ class CellsSandbox(Sandbox):
         memory.require_room(settings, memory.available_bytes(), [division.parent_settings(settings), *cells])
 
     def _make_plane(self) -> ControlPlane:
-        parent = division.parent_settings(self.settings)
-        return ControlPlane(
-            self.directory, store_url=parent.store_url, kube_binaries=parent.kube_binaries, has_proxy=True
-        )
+        return ControlPlane(self.directory, kube_binaries=self.settings.kube_binaries, has_proxy=True)
 
     def _make_components(self) -> ParentComponents:
         if self.settings.kubelets:
             self._backbone = Backbone(self.plane.hold(NetworkNamespace()))
-        for settings in division.cell_settings(self.settings, self.directory):
-            cell = LocalCell(settings, self.directory, self._join, self._notify)
-            self.cells[cell.name] = cell
-        return ParentComponents(division.parent_settings(self.settings), self.plane)
+        cells = {
+            each.cell.name: each
+            for each in division.cell_settings(self.settings, self.directory)
+            if each.cell
+        }
+        self.store = SharedStore(self.plane, list(cells))
+        for name, settings in cells.items():
+            self.cells[name] = LocalCell(
+                settings, self.store.tenants[name], self.directory, self._join, self._notify
+            )
+        self._tenant = self.store.tenants[PARENT]
+        self.plane.store_url = self._tenant.url
+        return ParentComponents(division.parent_settings(self.settings), self.plane, self._tenant)
 
     def _make_monitor(self) -> CellsMonitor:
         return CellsMonitor(self.plane.processes, self._sampled, list(self.cells.values()))
 
-    def _cell_reports(self) -> dict[str, CellReport]:
-        return self.monitor.cell_reports()
+    def _add_cells(self, report: Report) -> None:
+        report.cells, report.tenants = self.monitor.cell_reports(), self.store.usage()
 
     def _explain_pending(self) -> str | None:
         return next(filter(None, (workloads.explain_pending(each.get) for each in self._live_planes)), None)

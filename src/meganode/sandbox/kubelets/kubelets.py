@@ -64,7 +64,7 @@ class Kubelets:
         """The namespace from which nodes and pods can be reached."""
         return self.network.router.descriptor
 
-    def _net_controller(self, cluster_flag: str) -> Component:
+    def _net_controller(self, cluster_flag: str, environment: Mapping[str, str]) -> Component:
         plane = self._plane
         serving = plane.authority.issue(NET_CONTROLLER)
         flags = [
@@ -77,12 +77,19 @@ class Kubelets:
         ]
         # Given time, it gives up its Lease, and the next run need not wait for that to expire.
         return Component(
-            NET_CONTROLLER, [*MEGANODE, "net", "controller", *flags], needs=[API_SERVER, GATEWAY], grace_s=5
+            NET_CONTROLLER,
+            [*MEGANODE, "net", "controller", *flags],
+            needs=[API_SERVER, GATEWAY],
+            environment=environment,
+            grace_s=5,
         )
 
-    def components(self, cluster_flag: str, gateway: Gateway) -> Iterator[Component]:
+    def components(
+        self, cluster_flag: str, environment: Mapping[str, str], gateway: Gateway
+    ) -> Iterator[Component]:
+        """The flag and the environment tell the network controller how to reach the cluster."""
         plane, network = self._plane, self.network
-        yield self._net_controller(cluster_flag)
+        yield self._net_controller(cluster_flag, environment)
         yield network.nat64()
         yield network.test_host()
         yield self._haproxy(gateway)

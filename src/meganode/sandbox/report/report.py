@@ -59,6 +59,13 @@ class CellReport(msgspec.Struct):
     pods_running: int
 
 
+class TenantUsage(msgspec.Struct):
+    """What the parent or one cell holds in the store that they share."""
+
+    keys: int
+    size_bytes: int
+
+
 class Report(msgspec.Struct, kw_only=True):
     outcome: Outcome
     error: str | None
@@ -84,6 +91,7 @@ class Report(msgspec.Struct, kw_only=True):
     components: dict[str, ComponentUsage]
     machine: Machine
     cells: dict[str, CellReport] = {}
+    tenants: dict[str, TenantUsage] = {}
     thresholds: list[ThresholdResult] = []
     pod_startup: PodStartup = PodStartup()
     # These are None where they were not measured.

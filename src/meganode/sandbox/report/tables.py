@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meganode.sandbox.report.clients import Client, Requests
 from meganode.sandbox.report.report import Report
-from meganode.sandbox.report.units import short_seconds, small_size
+from meganode.sandbox.report.units import short_seconds, size, small_size
 
 _REQUEST_HEADINGS = ("Requests", "Watches", "Errors", "409", "429", "p50", "p99", "Max", "Sent", "Received")
 
@@ -65,8 +65,9 @@ def cell_table(report: Report) -> Table:
     rows: list[Sequence[str]] = []
     for name, cell in report.cells.items():
         counts = (cell.nodes_total, cell.nodes_ready, cell.pods_running, cell.pods_pending)
-        rows.append((name, cell.state, *(f"{count:,}" for count in counts)))
-    return Table(("Cell", "State", "Nodes", "Ready", "Pods running", "Pending"), rows, 2)
+        stored = size(report.tenants[name].size_bytes) if name in report.tenants else "-"
+        rows.append((name, cell.state, *(f"{count:,}" for count in counts), stored))
+    return Table(("Cell", "State", "Nodes", "Ready", "Pods running", "Pending", "Stored"), rows, 2)
 
 
 def threshold_table(report: Report) -> Table:
