@@ -62,8 +62,8 @@ class Tenants:
         self.write(*tenants, **limits)
         eventually(lambda: server.log().count(" reloaded ") > before, interval_s=0.05)
 
-    def store(self, *flags):
-        return _with_metrics(servers.store(self.directory, *self.flags, *flags, tls=self.tls))
+    def store(self, *flags, **options):
+        return _with_metrics(servers.store(self.directory, *self.flags, *flags, tls=self.tls, **options))
 
     def group(self, engine, *flags, **options):
         credentials = self.credentials(OPERATOR)
