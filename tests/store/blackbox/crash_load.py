@@ -1,7 +1,9 @@
 """Clients that work until the store dies under them, and then check it against all that it had told them."""
 
 import contextlib
+import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 from aetcd import rpc as pb
@@ -9,13 +11,14 @@ from aetcd import rpc as pb
 from tests.support.store.independent_client import COMPACTED, guarded, outcome, under
 
 PREFIX = b"/registry/"
+_MARKER = PREFIX + b"markers/last"
 
 
 class Writer:
     """The only writer of its keys, with one request in flight: so at most one outcome is ever unknown."""
 
     def __init__(self, name, rng):
-        self._keys = [
+        self.keys = [
             PREFIX + b"%s/%s/%d" % (kind, name, n) for kind in (b"pods", b"events") for n in range(6)
         ]
         self._rng = rng
@@ -31,7 +34,7 @@ class Writer:
             )
 
     def check(self, client, stored):
-        mine = {key: stored[key] for key in self._keys if key in stored}
+        mine = {key: stored[key] for key in self.keys if key in stored}
         if mine != self._records:
             changed = [mine[key].mod_revision for key in self._in_doubt if key in mine]
             self._apply(max(changed, default=0))
@@ -51,7 +54,7 @@ class Writer:
         return self._rng.randbytes(self._rng.choice([10, 500, 5000])), self._rng.choice([0, self._lease])
 
     def _write_one(self, client):
-        key, (value, lease) = self._rng.choice(self._keys), self._change()
+        key, (value, lease) = self._rng.choice(self.keys), self._change()
         request = guarded(key, self._records.get(key, pb.KeyValue()).mod_revision, value, lease)
         self._in_doubt = {key: (value, lease)}
         reply = client.txn(request)
@@ -59,7 +62,7 @@ class Writer:
         self._acknowledge(reply)
 
     def _write_several(self, client):
-        self._in_doubt = {key: self._change() for key in self._rng.sample(self._keys, 4)}
+        self._in_doubt = {key: self._change() for key in self._rng.sample(self.keys, 4)}
         operations = [guarded(key, 0, *change).success[0] for key, change in self._in_doubt.items()]
         self._acknowledge(client.txn(pb.TxnRequest(success=operations)))
 
@@ -101,10 +104,9 @@ class Cache:
 
     def check(self, client, stored):
         assert client.revision() >= self.revision
-        marker = PREFIX + b"markers/last"
-        if self._follow(client, until=client.put(marker)):
+        if self._follow(client, until=client.put(_MARKER)):
             self.resumed += 1
-            assert self._records == stored | {marker: client.range(marker).kvs[0]}
+            assert self._records == stored | {_MARKER: client.range(_MARKER).kvs[0]}
         else:
             self._list(client)
 
@@ -146,6 +148,37 @@ class Compactor:
             assert outcome(client.range, b"any", revision=self._compacted - 1).text == COMPACTED
 
 
-def until_the_crash(worker, client):
+class Load:
+    """All the clients of one keyspace. Every Load has the same writers' keys, and idle keys of its own."""
+
+    def __init__(self, store, seed, writers, idle_keys, credentials=None):
+        self._connect = lambda: store.client(credentials)
+        rng, idle_prefix = random.Random(seed), PREFIX + b"pods/idle-%d/" % seed
+        self.writers = [Writer(b"w%d" % number, random.Random(rng.random())) for number in range(writers)]
+        with self._connect() as client:
+            # These make a snapshot last long enough to be interrupted.
+            client.put_many({idle_prefix + b"%d" % n: rng.randbytes(500) for n in range(idle_keys)})
+            self._idle = {record.key: record for record in client.range(**under(idle_prefix)).kvs}
+            self.cache = Cache(client)
+        self._workers = [*self.writers, self.cache, Compactor(self.cache)]
+
+    @contextlib.contextmanager
+    def running(self):
+        """Yields a future for each worker. It can be left only once the store is dead."""
+        with self._connect() as client, ThreadPoolExecutor(len(self._workers)) as pool:
+            client.revision()
+            yield [pool.submit(_until_the_crash, worker, client) for worker in self._workers]
+
+    def check(self):
+        with self._connect() as client:
+            stored = client.records()
+            stored.pop(b"compact_rev_key", None)
+            for worker in self._workers:
+                worker.check(client, stored)
+        written = {_MARKER, *(key for writer in self.writers for key in writer.keys)}
+        assert {key: record for key, record in stored.items() if key not in written} == self._idle
+
+
+def _until_the_crash(worker, client):
     with contextlib.suppress(grpc.RpcError):
         worker.work(client)

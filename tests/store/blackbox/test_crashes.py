@@ -4,58 +4,61 @@ import os
 import random
 import resource
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
-from tests.store.blackbox.crash_load import Cache, Compactor, Writer, until_the_crash
+from tests.store.blackbox.crash_load import Load
 from tests.support.cli import refusal
 from tests.support.store import servers
 from tests.support.store.independent_client import Refusal, outcome, under
+from tests.support.store.tenants import Tenants
 
 ROUNDS = int(os.environ.get("MEGANODE_TEST_CRASHES", "3"))
+CRASH_FLAGS = ("--durability", "fsync", "--snapshot-bytes", 100_000)
 LEASES, PODS = b"/registry/leases/kube-node-lease/", b"/registry/pods/"
 
 
 @pytest.mark.timeout(60 + 10 * ROUNDS)
 def test_kill_9_loses_no_acknowledged_write(tmp_path):
+    with servers.store(tmp_path, *CRASH_FLAGS) as store:
+        crash_under(store, [Load(store, seed=0, writers=8, idle_keys=5000)])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(60 + 20 * ROUNDS)
+def test_kill_9_loses_no_acknowledged_write_of_any_tenant_and_gives_none_to_another(tmp_path):
+    tenants = Tenants(tmp_path, "a", "b", "c")
+    with tenants.store(*CRASH_FLAGS) as store:
+        loads = [Load(store, seed, 3, 1500, tenants.credentials(name)) for seed, name in enumerate("abc")]
+        crash_under(store, loads, rounds=2 * ROUNDS)
+
+
+def crash_under(store, loads, rounds=ROUNDS):
     rng = random.Random(0)
-    writers = [Writer(b"w%d" % number, random.Random(number)) for number in range(8)]
-    with servers.store(tmp_path, "--durability", "fsync", "--snapshot-bytes", 100_000) as store:
-        with store.client() as client:
-            # These make a snapshot last long enough to be interrupted.
-            client.put_many({PODS + b"idle/%d" % n: rng.randbytes(500) for n in range(5000)})
-            idle = client.range(**under(PODS + b"idle/")).kvs
-            cache = Cache(client)
-        workers = [*writers, cache, Compactor(cache)]
+    for _ in range(rounds):
+        with ExitStack() as stack:
+            running = [future for load in loads for future in stack.enter_context(load.running())]
+            time.sleep(rng.uniform(0.05, 0.5))
+            stopped_early = [future for future in running if future.done()]
+            store.kill()
+        for future in running:
+            future.result()
+        assert not stopped_early
 
-        for _ in range(ROUNDS):
-            with store.client() as client, ThreadPoolExecutor(len(workers)) as pool:
-                client.revision()
-                running = [pool.submit(until_the_crash, worker, client) for worker in workers]
-                time.sleep(rng.uniform(0.05, 0.5))
-                stopped_early = [future for future in running if future.done()]
-                store.kill()
-            for future in running:
-                future.result()
-            assert not stopped_early
+        if rng.random() < 0.2:  # a second crash, during the recovery
+            store.launch()
+            time.sleep(rng.uniform(0.1, 0.6))
+            store.kill()
+        store.start()
+        for load in loads:
+            load.check()
 
-            if rng.random() < 0.2:  # a second crash, during the recovery
-                store.launch()
-                time.sleep(rng.uniform(0.1, 0.6))
-                store.kill()
-            store.start()
-            with store.client() as client:
-                stored = client.records()
-                stored.pop(b"compact_rev_key", None)
-                for worker in workers:
-                    worker.check(client, stored)
-                assert all(stored[record.key] == record for record in idle)
-
-    revisions = [revision for writer in writers for revision in writer.revisions]
-    assert len(set(revisions)) == len(revisions) > 0
-    assert all(writer.revisions == sorted(writer.revisions) for writer in writers)
-    print(f"{ROUNDS} crashes, {len(revisions)} acknowledged writes, {cache.resumed} watches resumed")
+    for load in loads:
+        revisions = [revision for writer in load.writers for revision in writer.revisions]
+        assert len(set(revisions)) == len(revisions) > 0
+        assert all(writer.revisions == sorted(writer.revisions) for writer in load.writers)
+        print(f"{rounds} crashes, {len(revisions)} acknowledged writes, {load.cache.resumed} watches resumed")
 
 
 def is_told_to_relist(client, prefix, last_seen):

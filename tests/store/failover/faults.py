@@ -7,10 +7,11 @@ from tests.support.store.engines import EtcdCluster
 
 
 class Faults:
-    def __init__(self, group, engine, traffic, randomness):
+    def __init__(self, group, engine, traffics, randomness):
+        """There is a Traffic for each keyspace."""
         self._group = group
         self._engine = engine
-        self._traffic = traffic
+        self._traffics = traffics
         self._random = randomness
 
     def every_kind(self):
@@ -29,7 +30,7 @@ class Faults:
     def inflict(self, fault):
         fault(self._group.leader())
         self._group.start()
-        self._traffic.wait_for_writes(self._group.members)
+        self._wait_for_writes(self._group.members)
 
     def kill_leader(self, leader):
         leader.kill()
@@ -65,7 +66,7 @@ class Faults:
         """etcd loses its leader and carries on. PostgreSQL has one server, which recovers."""
         if isinstance(self._engine, EtcdCluster):
             self._engine_leader().kill()
-            self._traffic.wait_for_writes(self._group.members)
+            self._wait_for_writes(self._group.members)
         else:
             self._engine.kill()
         self._engine.start()
@@ -73,9 +74,13 @@ class Faults:
     def kill_every_store(self, _):
         self._group.kill()
 
+    def _wait_for_writes(self, members):
+        for traffic in self._traffics:
+            traffic.wait_for_writes(members)
+
     def _wait_for_successor(self, leader):
         self._group.leader(other_than=leader)
-        self._traffic.wait_for_writes([member for member in self._group.members if member is not leader])
+        self._wait_for_writes([member for member in self._group.members if member is not leader])
 
     def _outlast(self, leader):
         """Leaves time for calls to reach the old leader after its successor has changed the keys."""

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from tests.store.failover.history import NEVER_NS, History, Operation, Record
 from tests.store.failover.traffic import VOLATILE, Traffic
 from tests.support.store.engines import EtcdCluster, Postgres
 from tests.support.store.group import StoreGroup
+from tests.support.store.tenants import Tenants
 
 SECONDS = float(os.environ.get("MEGANODE_FAULT_SECONDS", 0))
 SEED = int(os.environ.get("MEGANODE_FAULT_SEED", 0))
@@ -43,34 +45,53 @@ def engine(request, tmp_path_factory):
 def test_histories_are_linearizable_through_every_fault(engine, checker, tmp_path):
     # With volatile keys each failover skips revisions, and without them it must not need to.
     volatile = [f"--volatile={VOLATILE.decode()}"] * ((SEED + isinstance(engine, EtcdCluster)) % 2)
-    inflicted, snapshots = Counter(), set()
     with StoreGroup(tmp_path, engine, FREQUENT_SNAPSHOTS, *volatile) as group:
-        with Traffic(group.members, SEED) as traffic:
-            faults = Faults(group, engine, traffic, random.Random(SEED))
-            deadline = time.monotonic() + SECONDS
-            while not inflicted or time.monotonic() < deadline:
-                for fault in faults.every_kind():
-                    print(f"{time.strftime('%T')} {fault.__name__}")
-                    faults.inflict(fault)
-                    inflicted[fault.__name__] += 1
-                    snapshots.add(frozenset(group.snapshot_directory.rglob("*")))
-            traffic.wait_for_watchers()
-        group.check()
+        check_through_every_fault(group, engine, [Traffic(group.members, SEED)], checker, tmp_path)
 
+
+@pytest.mark.parametrize("engine", ["postgres"], indirect=True)
+def test_each_tenants_history_is_linearizable_by_itself(engine, checker, tmp_path):
+    """They write the same keys, so one's write in the other's keyspace would be a value that nobody wrote."""
+    tenants = Tenants(tmp_path, "a", "b")
+    with tenants.group(engine, FREQUENT_SNAPSHOTS, f"--volatile={VOLATILE.decode()}") as group:
+        traffics = [Traffic(group.members, f"{SEED}/{name}", tenants.credentials(name)) for name in "ab"]
+        check_through_every_fault(group, engine, traffics, checker, tmp_path)
+
+
+def check_through_every_fault(group, engine, traffics, checker, directory):
+    inflicted, snapshots = Counter(), set()
+    with ExitStack() as stack:
+        for traffic in traffics:
+            stack.enter_context(traffic)
+        faults = Faults(group, engine, traffics, random.Random(SEED))
+        deadline = time.monotonic() + SECONDS
+        while not inflicted or time.monotonic() < deadline:
+            for fault in faults.every_kind():
+                print(f"{time.strftime('%T')} {fault.__name__}")
+                faults.inflict(fault)
+                inflicted[fault.__name__] += 1
+                snapshots.add(frozenset(group.snapshot_directory.rglob("*")))
+        for traffic in traffics:
+            traffic.wait_for_watchers()
+    group.check()
+    assert len(snapshots) > 1
+    print(f"{inflicted.total()} faults, with a new snapshot after {len(snapshots) - 1} of them")
+    for traffic in traffics:
+        check_history(traffic, len(group.members), checker, directory / "history.html")
+
+
+def check_history(traffic, watchers, checker, picture):
     history = traffic.history()
-    picture = tmp_path / "history.html"
     assert history.porcupine_verdict(checker, picture) == "Ok", f"see {picture}"
     history.check_revisions()
     history.check_watches()
     assert not traffic.odd_failures
-    assert len(snapshots) > 1
     writes, late = (sum(op.applied for op in ops) for ops in (history.answered, history.unanswered))
     print(
-        f"{inflicted.total()} faults, with a new snapshot after {len(snapshots) - 1} of them;",
         f"{len(history.answered)} calls answered, {writes} of them writes;",
         f"{len(history.unanswered)} writes unanswered, {late} of them applied;",
         f"{sum(len(stretch.events) for stretch in history.stretches)} events watched;",
-        f"{len(history.stretches) - len(group.members)} watches compacted",
+        f"{len(history.stretches) - watchers} watches compacted",
     )
 
 
@@ -81,7 +102,7 @@ def test_without_fencing_they_are_not(engine, checker, tmp_path):
         Traffic(group.members, SEED) as traffic,
     ):
         traffic.wait_for_writes(group.members)
-        Faults(group, engine, traffic, random.Random(SEED)).freeze_leader(group.leader())
+        Faults(group, engine, [traffic], random.Random(SEED)).freeze_leader(group.leader())
         traffic.wait_for_writes(group.members)
     assert traffic.history().porcupine_verdict(checker, tmp_path / "history.html") == "Illegal"
 

@@ -31,8 +31,8 @@ _EXPECTED_FAILURES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCE
 class Traffic:
     """Runs while it is entered. Each client keeps to one member, as a deposed leader's clients might."""
 
-    def __init__(self, members, seed):
-        self._members = members
+    def __init__(self, members, seed, credentials=None):
+        self._members, self._credentials = members, credentials
         self._seed = seed
         self._stopping = threading.Event()
         self._operations = []
@@ -42,7 +42,7 @@ class Traffic:
         self.odd_failures = set()
 
     def __enter__(self):
-        with self._members[0].client() as client:
+        with self._members[0].client(self._credentials) as client:
             first = client.revision() + 1
         self._pool = ThreadPoolExecutor(len(self._members) * (_CLIENTS_PER_MEMBER + 1))
         self._tasks = [self._pool.submit(self._watch, number, first) for number in range(len(self._members))]
@@ -69,7 +69,7 @@ class Traffic:
         eventually(lambda: all(stretches[-1].last >= goal for stretches in self._stretches))
 
     def _work(self, number, member):
-        with member.client() as connection:
+        with member.client(self._credentials) as connection:
             client = _Client(number, connection, random.Random(f"{self._seed}/{number}"))
             while not self._stopping.wait(client.random.uniform(0, _PAUSE_S_MAX)):
                 op, send = client.prepare()
@@ -93,7 +93,7 @@ class Traffic:
         for member in itertools.islice(itertools.cycle(self._members), number, None):
             if self._stopping.wait(0.02):
                 return
-            with member.client() as client, WatchStream(client) as stream:
+            with member.client(self._credentials) as client, WatchStream(client) as stream:
                 try:
                     self._follow(stream, stretches)
                 except grpc.RpcError as error:
