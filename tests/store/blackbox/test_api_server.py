@@ -41,8 +41,8 @@ def stored_names(store, kind):
         return [record.key.removeprefix(prefix).decode() for record in client.range(**under(prefix)).kvs]
 
 
-def wait_for_compaction(store):
-    with store.client() as client:
+def wait_for_compaction(store, credentials=None):
+    with store.client(credentials) as client:
         revision = client.revision()
         eventually(lambda: getattr(outcome(client.range, b"any", revision=revision), "text", "") == COMPACTED)
 
