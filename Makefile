@@ -7,7 +7,8 @@ INSTALL := MEGANODE_PREBUILT=1 $(BIN)/pip install --quiet --disable-pip-version-
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: run test test-slow test-privileged test-install test-kubernetes test-gangs test-kwok test-torch \
-	conformance conformance-build faults etcd kubernetes kwok tables fuzz lint build dev dist clean
+	conformance conformance-tenants conformance-build faults etcd kubernetes kwok tables fuzz lint build dev dist \
+	clean
 
 run: build
 	$(BIN)/meganode up --nodes 2000 --pods 4000 --exit
@@ -33,6 +34,10 @@ GO = "$$($(BIN)/python tests/conformance/toolchain.py)"
 # Kubernetes' own storage suite, against our store.
 conformance: build
 	MEGANODE="$(abspath $(BIN))/meganode" $(GO) test -C tests/conformance -count=1 -vet=off ./...
+
+# The same cases, each as a tenant of one store, beside a tenant that floods it.
+conformance-tenants: dev
+	$(BIN)/python -m tests.conformance.as_tenant $(GO) test -C tests/conformance -count=1 -vet=off .
 
 # Fills Go's cache for the suite, and runs none of it.
 conformance-build: | .venv/installed

@@ -10,7 +10,6 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/kubernetes"
-	"go.uber.org/zap"
 
 	"k8s.io/apimachinery/pkg/api/apitesting"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -43,7 +42,7 @@ var pods = schema.GroupResource{Resource: "pods"}
 func newPod() runtime.Object     { return &example.Pod{} }
 func newPodList() runtime.Object { return &example.PodList{} }
 
-// A rig is Kubernetes' stock etcd3 storage layer on a server of its own, with the hooks that the suite asks for.
+// A rig is Kubernetes' stock etcd3 storage layer on a keyspace of its own, with the hooks that the suite asks for.
 type rig struct {
 	storage.Interface
 	client   *kubernetes.Client
@@ -55,7 +54,7 @@ type rig struct {
 }
 
 func newRig(t *testing.T) *rig {
-	client, err := kubernetes.New(clientv3.Config{Endpoints: []string{startServer(t)}, Logger: zap.NewNop()})
+	client, err := kubernetes.New(emptyKeyspace(t))
 	must(t, err)
 	t.Cleanup(func() { _ = client.Close() })
 

@@ -1,6 +1,8 @@
 package conformance
 
 import (
+	"crypto/tls"
+	"crypto/x509"
 	"fmt"
 	"net"
 	"net/http"
@@ -10,9 +12,31 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 )
 
 const startTimeout = 60 * time.Second
+
+var tenantsUsed int
+
+// emptyKeyspace starts a server. Under as_tenant.py it takes the next tenant of the store that is running.
+func emptyKeyspace(t *testing.T) clientv3.Config {
+	url, keys := os.Getenv("CONFORMANCE_TENANTS_URL"), os.Getenv("CONFORMANCE_TENANTS_KEYS")
+	if url == "" {
+		return clientv3.Config{Endpoints: []string{startServer(t)}, Logger: zap.NewNop()}
+	}
+	tenant := filepath.Join(keys, fmt.Sprintf("case-%d", tenantsUsed))
+	tenantsUsed++
+	pair, err := tls.LoadX509KeyPair(tenant+".crt", tenant+".key")
+	must(t, err)
+	authority, err := os.ReadFile(filepath.Join(keys, "ca.crt"))
+	must(t, err)
+	config := &tls.Config{Certificates: []tls.Certificate{pair}, RootCAs: x509.NewCertPool()}
+	config.RootCAs.AppendCertsFromPEM(authority)
+	return clientv3.Config{Endpoints: []string{url}, TLS: config, Logger: zap.NewNop()}
+}
 
 // startServer runs an empty store for the length of one test and returns its URL.
 // MEGANODE names the command under test. CONFORMANCE_ETCD puts a real etcd in its place,
