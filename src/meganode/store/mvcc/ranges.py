@@ -109,9 +109,9 @@ class Ranges:
         parts, taken, _ = yield from self._gather(bounds, revision, wanted, False, between)
         total = yield from count(self._keyspace, bounds, revision)
         key, descending = _SORT_KEYS[request.sort_target], request.sort_order == RangeRequest.DESCEND
-        ordered = yield from slices.sort(
-            (RangeResponse.FromString(part).kvs for part in parts), key, descending
-        )
+        parts.reverse()  # so that each can be freed as it is decoded
+        decoded = (RangeResponse.FromString(parts.pop()).kvs for _ in range(len(parts)))
+        ordered = yield from slices.sort(decoded, key, descending)
         pages: list[bytes] = []
         page, page_bytes = RangeResponse(), 0
         for key_value in itertools.islice(ordered, limit):

@@ -1,6 +1,7 @@
 """Long work is a generator, so that whoever drives it can do other things between its slices."""
 
 import heapq
+from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -23,12 +24,15 @@ def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
 
 
 def sort(
-    chunks: Iterable[Iterable[T]], key: Callable[[T], Any] | None = None, descending: bool = False
+    chunks: Iterable[Sequence[T]], key: Callable[[T], Any] | None = None, descending: bool = False
 ) -> Sliced[Iterator[T]]:
     """Sorts one chunk in each slice. The rest of the work is done as the result is read."""
-    runs: list[list[Any]] = []
+    runs: list[Iterator[Any]] = []
     for chunk in chunks:
         if runs:
             yield 0
-        runs.append(sorted(chunk, key=key, reverse=descending))
+        # Only positions are kept. An object for each message would take one long step to collect, or free.
+        keys: list[Any] = list(map(key, chunk) if key else chunk)
+        order = sorted(range(len(keys)), key=keys.__getitem__, reverse=descending)
+        runs.append(map(chunk.__getitem__, array("L", order)))
     return heapq.merge(*runs, key=key, reverse=descending)
