@@ -7,10 +7,11 @@ cdef class Scheduler:
     cdef object loop, light, heavy
     cdef bint is_scheduled, is_running
     cdef int idle_turns
-    cdef size_t last_admitted  # the address of a Share
+    cdef size_t last_served  # the address of a Share
     cdef double contended_until
 
     cdef int enqueue(self, Share share) except -1
+    cdef double slice_s(self, double now) noexcept
     cdef int serve_heavy(self) except -1
 
 

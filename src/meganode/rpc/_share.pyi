@@ -17,7 +17,7 @@ class Share:
         """`refusal` is the answer to a call that would pass `queued_bytes_max`."""
     @property
     def is_contended(self) -> bool:
-        """Whether more than one share of this thread has lately had requests."""
+        """Whether more than one share of this thread has lately had work."""
     @property
     def busy_s(self) -> float: ...
     @property

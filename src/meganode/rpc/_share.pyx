@@ -22,10 +22,12 @@ from meganode.rpc._session cimport monotonic
 from meganode.rpc._stream cimport WRITABLE_BYTES
 
 cdef double SLICE_S = 0.0004
+cdef double SLICE_ALONE_S = 0.002
 # Time is read from the wall clock, so a share that was merely preempted must not owe all of it.
 cdef double DEBT_MAX_S = 4 * SLICE_S
 cdef double CREDIT_PER_S = 0.25
-cdef double CONTENDED_S = 10
+# A share counts as alone once no other has run for this long.
+cdef double CONTENDED_S = 2
 cdef double RATE_TIMER_MIN_S = 0.002
 
 cdef enum:
@@ -66,11 +68,15 @@ cdef class Scheduler:
             if self.is_scheduled:
                 self.loop.call_soon(self._take_turn)
 
+    cdef double slice_s(self, double now) noexcept:
+        return SLICE_S if now < self.contended_until else SLICE_ALONE_S
+
     cdef int serve_heavy(self) except -1:
         cdef Share share
+        cdef double slice_s = self.slice_s(monotonic())
         while True:
             share = self.heavy.popleft()
-            share.credit_s = min(share.credit_s + SLICE_S, SLICE_S)
+            share.credit_s += slice_s
             if share.credit_s > 0:
                 return share._run_tasks()
             self.heavy.append(share)
@@ -123,6 +129,11 @@ cdef class Share:
     cdef void begin(self) noexcept:
         self.scheduler.is_running = True
         self.started_at = monotonic()
+        if self.scheduler.last_served != <size_t><void*>self:
+            if self.scheduler.last_served:
+                self.scheduler.contended_until = self.started_at + CONTENDED_S
+            self.scheduler.last_served = <size_t><void*>self
+        self.credit_s = min(self.credit_s, self.scheduler.slice_s(self.started_at))
         self.ends_at = self.started_at + self.credit_s
 
     cdef int end(self) except -1:
@@ -139,7 +150,7 @@ cdef class Share:
 
     cdef void _earn(self) noexcept:
         cdef double now = monotonic()
-        self.credit_s = min(self.credit_s + CREDIT_PER_S * (now - self.credited_at), SLICE_S)
+        self.credit_s = min(self.credit_s + CREDIT_PER_S * (now - self.credited_at), self.scheduler.slice_s(now))
         self.credited_at = now
 
     cdef int _run_tasks(self) except -1:
@@ -176,10 +187,6 @@ cdef class Share:
             return False
         self.tokens -= 1
         self.unchecked_bytes += size + REQUEST_OVERHEAD_BYTES
-        if self.scheduler.last_admitted != <size_t><void*>self:
-            if self.scheduler.last_admitted:
-                self.scheduler.contended_until = now + CONTENDED_S
-            self.scheduler.last_admitted = <size_t><void*>self
         return True
 
     cdef int hold(self, deliver) except -1:

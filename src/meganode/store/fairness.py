@@ -15,7 +15,7 @@ SLICE_BYTES = 256 << 10
 SLICE_RECORDS = 256
 # How much of one tenant's writes may await the journal. Every tenant's write waits for the batch before it.
 UNCOMMITTED_BYTES_MAX = 512 << 10
-UNCOMMITTED_ALONE_BYTES_MAX = 4 << 20
+UNCOMMITTED_ALONE_BYTES_MAX = 2 << 20
 # While so much waits for the applier, the tenant's further requests stay with its connections.
 UNAPPLIED_BYTES_MAX = 16 << 20
 REQUEST_BYTES = 256  # what a request counts for in those limits, beyond its own bytes

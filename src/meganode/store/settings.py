@@ -34,7 +34,7 @@ class Settings:
     revisions_reserved: int = 10**9
     # These apply only to tenants.
     requests_per_s: float = 0  # 0: no limit
-    watchers_max: int = 100_000
+    watchers_max: int = 500_000
     queued_bytes_max: int = 1 << 30
     connections_max: int = 4096  # a kube-apiserver has one for each resource, custom ones included
 

@@ -28,7 +28,7 @@ from meganode.rpc.tls import client_context
 _KV = "/etcdserverpb.KV/"
 _TXN_STREAM = "/meganode.Store/TxnStream"
 _PREFIX = b"/registry/pods/"
-_ALL = {"key": _PREFIX, "range_end": prefix_end(_PREFIX)}
+_END = prefix_end(_PREFIX)
 _CONNECTIONS = 32
 _BATCH_TXNS = 2500
 _WATCHERS = 1000
@@ -89,7 +89,9 @@ class _Flood:
         return results[-1].revisions[-1]
 
     def creating_and_deleting_batch(self) -> bytes:
-        delete = pb.TxnRequest(success=[pb.RequestOp(request_delete_range=pb.DeleteRangeRequest(**_ALL))])
+        delete = pb.TxnRequest(
+            success=[pb.RequestOp(request_delete_range=pb.DeleteRangeRequest(key=_PREFIX, range_end=_END))]
+        )
         return self.creating_batches(_BATCH_TXNS)[0] + pb.TxnBatch(txns=[delete]).SerializeToString()
 
 
@@ -152,17 +154,22 @@ async def _batches(flood: _Flood) -> None:
 
 async def _lists(flood: _Flood) -> None:
     await flood.send_batches(flood.creating_batches(flood.keys))
-    _Repeater(flood, "Range", [pb.RangeRequest(**_ALL).SerializeToString()] * 4)
+    _Repeater(flood, "Range", [pb.RangeRequest(key=_PREFIX, range_end=_END).SerializeToString()] * 4)
 
 
 async def _sorted_lists(flood: _Flood) -> None:
     await flood.send_batches(flood.creating_batches(flood.keys))
-    request = pb.RangeRequest(sort_target=pb.RangeRequest.VALUE, sort_order=pb.RangeRequest.DESCEND, **_ALL)
+    request = pb.RangeRequest(
+        sort_target=pb.RangeRequest.VALUE, sort_order=pb.RangeRequest.DESCEND, key=_PREFIX, range_end=_END
+    )
     _Repeater(flood, "Range", [request.SerializeToString()] * 2)
 
 
 async def _deletes(flood: _Flood) -> None:
-    batches, request = flood.creating_batches(flood.keys), pb.DeleteRangeRequest(**_ALL).SerializeToString()
+    batches, request = (
+        flood.creating_batches(flood.keys),
+        pb.DeleteRangeRequest(key=_PREFIX, range_end=_END).SerializeToString(),
+    )
 
     async def create_and_delete() -> int:
         await flood.send_batches(batches)
@@ -173,7 +180,9 @@ async def _deletes(flood: _Flood) -> None:
 
 
 def _create_watcher() -> bytes:
-    return pb.WatchRequest(create_request=pb.WatchCreateRequest(**_ALL)).SerializeToString()
+    return pb.WatchRequest(
+        create_request=pb.WatchCreateRequest(key=_PREFIX, range_end=_END)
+    ).SerializeToString()
 
 
 async def _watchers(flood: _Flood) -> None:

@@ -130,13 +130,14 @@ class Wrapper(Handler):
 class _Confirmed(Wrapper):
     def __init__(self, tenant: Tenant, handler: Handler) -> None:
         super().__init__(handler)
-        self._commits = tenant.commits
-        # A commit lets go of many reads at once, and a tenant's must take their turns.
-        self._deliver = partial(tenant.share.call_soon, deliver) if tenant.share else deliver
+        self._commits, self._share = tenant.commits, tenant.share
 
     def on_message(self, call: Call, message: bytes) -> int:
         refuse_if_full(self._commits)
-        return self._commits.then(call, partial(self._deliver, self._handler, call, message), len(message))
+        action = partial(deliver, self._handler, call, message)
+        if self._share:  # A commit lets go of many reads at once, and a tenant's must take their turns.
+            action = partial(self._share.call_soon, action)
+        return self._commits.then(call, action, len(message))
 
 
 def deliver(handler: Handler, call: Call, message: bytes) -> None:
