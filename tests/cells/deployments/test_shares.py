@@ -181,3 +181,14 @@ async def test_replicas_leave_a_cell_whose_nodes_have_failed():
         for key in a.running():
             a.edit(kinds.PODS, key, mark_not_ready, status=True, actor=a.kubelets.actor)
         await web.rig.until(lambda: web.spread() == {"b": 4})
+
+
+@on_asyncio
+async def test_small_deployments_that_are_applied_together_use_every_cell():
+    async with Rig(a=3, b=3, c=3) as rig:
+        rig.serve()
+        await rig.advance(3)
+        apps = [f"app-{index}" for index in range(12)]
+        rig.parent.apply(*(deployment(app, 1, cpu="100m") for app in apps))
+        await rig.until(lambda: all(map(rig.spread, apps)))
+        assert {cell for app in apps for cell in rig.spread(app)} == {"a", "b", "c"}

@@ -11,6 +11,7 @@ total only adds to each share, which is not so with largest remainders. For the 
 import heapq
 from collections.abc import Mapping
 from fractions import Fraction
+from random import Random
 from typing import NamedTuple
 
 
@@ -29,6 +30,20 @@ def divide(total: int, claims: Mapping[str, Claim]) -> dict[str, int]:
         if group:
             shares |= _divide(total - sum(n for name, n in shares.items() if name not in group), group)
     return shares
+
+
+def scatter(total: int, claims: Mapping[str, Claim], seed: str) -> dict[str, int]:
+    """As `divide`, but with fewer replicas than cells, `seed` draws the cells, each for one replica.
+
+    Otherwise the small Deployments of one `kubectl apply` would see the same offers, and all go to one cell.
+    """
+    shares = {name: claim.low for name, claim in claims.items()}
+    unused = [name for name, claim in claims.items() if claim.weight and claim.high and not claim.low]
+    if (left := total - sum(shares.values())) >= len(unused) or total >= len(claims):
+        return divide(total, claims)
+    # The least of exponential variates falls to each with a chance in proportion to its rate.
+    drawn = heapq.nsmallest(left, unused, key=lambda n: Random(f"{seed}/{n}").expovariate(claims[n].weight))
+    return shares | dict.fromkeys(drawn, 1)
 
 
 def _divide(total: int, claims: Mapping[str, Claim]) -> dict[str, int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from meganode.cells import names
 from meganode.cells.deployments import health
-from meganode.cells.deployments.division import Claim, divide
+from meganode.cells.deployments.division import Claim, divide, scatter
 from meganode.cells.deployments.observations import Observation, Observations
 from meganode.cells.deployments.policy import Policy
 from meganode.cells.deployments.state import Backoff, Share, State
@@ -29,9 +29,10 @@ class Placement:
     """One round. If `needs_offers`, the caller first fills in the capacities of the `candidates`."""
 
     def __init__(
-        self, state: State, policy: Policy, cells: Observations, deadline_s: float, now: float
+        self, state: State, policy: Policy, cells: Observations, deadline_s: float, now: float, key: str = ""
     ) -> None:
         self._state, self._policy, self._cells, self._now = state, policy, cells, now
+        self._key = key
         self._cap = policy.cap(state.replicas)
         self._before = {name: share.replicas for name, share in state.shares.items()}
         self._limits = {
@@ -149,7 +150,10 @@ class Placement:
             weight = 0 if is_suspect else self._policy.weight(name, max(capacity, count))
             low = 0 if state.rebalance and not is_suspect else count
             claims[name] = Claim(weight, low, max(count, min(capacity, self._cap)))
-        counts = divide(state.replicas, claims)
+        if self._policy.weights is None:
+            counts = scatter(state.replicas, claims, self._key)
+        else:
+            counts = divide(state.replicas, claims)
         # What found no room stays where it is, and first that which runs.
         left = state.replicas - sum(counts.values())
         for name, _ in sorted(self._limits.items(), key=lambda item: (not item[1].is_running, item[0])):

@@ -61,7 +61,7 @@ class Reconciler:
         if connected_at is not None:
             waves.judge(state, cells, bake_s, deadline_s, now)
         waves.advance(state, cells, now)
-        placement = Placement(state, steering, cells, deadline_s, now)
+        placement = Placement(state, steering, cells, deadline_s, now, key)
         if placement.needs_offers:
             asked = {name: templates.get(state.template_for(name)) for name in placement.candidates}
             await self._survey.fill_in_capacities(deployment, state, cells, asked)
