@@ -1,6 +1,10 @@
 """`cells drain`, `cordon`, `uncordon` and `status`, beside the real `cells serve`."""
 
+from types import SimpleNamespace
+
+from meganode.cells.deployments.state import CONDITION, Share, State
 from meganode.cells.operations import drain, status, text
+from meganode.cells.operations.session import Snapshot
 from meganode.kube.types import kinds
 from meganode.kube.types import objects_pb2 as pb
 from meganode.scheduler.offers.calls import Template
@@ -75,3 +79,19 @@ async def test_status_shows_shares_reservations_a_halted_wave_and_a_frozen_cell(
         for part in ("Ready,Cordoned", "a=2 b=2 c=2", "ImagePullBackOff", "c: cannot list nodes: no answer"):
             assert part in printed
         assert "\x1b" not in printed
+
+
+def test_a_cell_that_is_a_parent_is_not_shown_as_one_without_nodes():
+    cell = status.CellStatus("sub", "Ready", False, False, "", {}, True, pods=6, nodes=0, nodes_ready=0)
+    printed = text.describe(SimpleNamespace(leader="x", cells=[cell], workloads=[], upgrade=None))
+    assert printed.splitlines()[1].split() == ["sub", "Ready", "-", "(parent)", "6", "?"]
+
+
+def test_a_drain_that_waits_only_for_pods_to_end_says_so():
+    state = State(shares={"a": Share("t")})
+    web = pb.Deployment(
+        metadata={"namespace": "default", "name": "web"},
+        status={"conditions": [{"type": CONDITION, "message": state.encode()}]},
+    )
+    [waiting] = drain.Progress("a").left(Snapshot({}, {"default/web": web}, {}))
+    assert waiting.text == "Deployment default/web still has pods that are ending in a"

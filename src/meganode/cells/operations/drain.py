@@ -48,7 +48,8 @@ class Progress:
             name, available = name_of(deployment), deployment.status.availableReplicas
             if share := state_of(deployment).shares.get(self._cell):
                 self._available.setdefault(key, available)
-                text = f"{name} still has {share.wanted:,} replicas in {self._cell}"
+                held = f"a share of {share.wanted:,}" if share.wanted else "pods that are ending"
+                text = f"{name} still has {held} in {self._cell}"
             elif available < (expected := min(self._available.get(key, 0), deployment.spec.replicas)):
                 text = f"{name} has {available:,} of {expected:,} replicas available"
             else:

@@ -28,11 +28,12 @@ def describe(status: Status) -> str:
 
 
 def _cell(cell: CellStatus) -> Sequence[str]:
+    nodes = "?" if cell.nodes is None else f"{cell.nodes_ready:,}/{cell.nodes:,}"
     return (
         cell.name,
         cell.state + (",Draining" if cell.draining else ",Cordoned" * cell.cordoned),
         cell.version or "-",
-        "?" if cell.nodes is None else f"{cell.nodes_ready:,}/{cell.nodes:,}",
+        "(parent)" if cell.is_parent else nodes,
         f"{cell.pods:,}",
         "?" if cell.reservations is None else f"{sum(one.held for one in cell.reservations):,}",
     )
