@@ -3,6 +3,7 @@
 import json
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -173,3 +174,10 @@ def test_a_parent_says_at_once_what_it_does_not_support(clusters):
     for document in (budget, claiming):
         assert "not supported across cells" in (said := refusal(clusters.parent, document))
         assert said.startswith("Warning")
+
+
+def test_the_deployment_of_cells_serve_is_admitted_as_a_restricted_pod(clusters):
+    clusters.cell.create(namespace("hosting", {"pod-security.kubernetes.io/warn": "restricted"}))
+    directory = Path(__file__).parents[2] / "deploy" / "cells"
+    applied = clusters.cell.run("apply", "--dry-run=server", "-n", "hosting", "-k", directory)
+    assert (applied.returncode, applied.stderr) == (0, "")
