@@ -70,8 +70,9 @@ class Monitor:
         cell = self.cell
         before = (cell.state, cell.problem, cell.version, cell.properties, cell.cluster)
         bad_secret = await self._connect(tasks)
+        asked_at = self._clock.monotonic()
         failure = await self._probe(cell.cluster) if cell.cluster else bad_secret
-        state = self._next_state(failed=bool(failure))
+        state = self._next_state(bool(failure), asked_at)
         problem = "; ".join(dict.fromkeys(filter(None, (failure, bad_secret))))
         # Work moves once a cell is lost, so a successor must learn of that even if we stop here.
         if state is State.LOST and not await self._record(state, problem) and cell.state is not State.LOST:
@@ -91,15 +92,17 @@ class Monitor:
         if state is not State.LOST:
             await self._record(state, problem)
 
-    def _next_state(self, failed: bool) -> State:
+    def _next_state(self, failed: bool, asked_at: float) -> State:
         now = self._clock.monotonic()
         if not failed:
             self._silent_since = None
             return State.READY
+        # One failure is never enough, since only the next shows whether the other cells fell silent too.
         if self._silent_since is None or self._inventory.is_isolated():
-            self._silent_since = now
-        is_lost = self.cell.state is State.LOST or now - self._silent_since >= self._settings.grace_period_s
-        return State.LOST if is_lost else State.UNREACHABLE
+            self._silent_since = asked_at
+        elif now - self._silent_since >= self._settings.grace_period_s:
+            return State.LOST
+        return State.LOST if self.cell.state is State.LOST else State.UNREACHABLE
 
     async def _connect(self, tasks: asyncio.TaskGroup) -> str:
         """Follows the Secret, and says what is wrong with it. A bad one leaves the old connection in use."""
