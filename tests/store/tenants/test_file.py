@@ -74,6 +74,8 @@ def test_by_default_each_has_etcds_quota_and_a_share_of_the_history(read):
         (ONE.replace("1GiB", "512"), "give a unit, as in 512MiB - at `$.tenants[0].quota`"),
         (ONE.replace("name: a", "name: a/b"), "- at `$.tenants[0].name`"),
         (ONE.replace("[x]", "x"), "Expected `array`, got `str` - at `$.tenants[0].clients`"),
+        (ONE.replace("name: a", "name: no"), "got `bool` - at `$.tenants[0].name`; put it in quotes"),
+        (ONE.replace("[x]", "[1234]"), "got `int` - at `$.tenants[0].clients[0]`; put it in quotes"),
         (ONE.replace("[x]", "[~]"), "- at `$.tenants[0].clients[0]`"),
         (f"{ONE[:-1]}, {{name: a, clients: []}}]", "already that of `$.tenants[0]` - at `$.tenants[1].name`"),
         (

@@ -22,6 +22,8 @@ SETTINGS_BYTES_MAX = 64 << 20
 DEPTH_MAX = 100
 _NEITHER_QUOTE_NOR_BRACKET = bytes(set(range(256)) - set(b'"[]{}'))
 _ESCAPE = re.compile(rb"\\.")
+# YAML reads a bare 1234 as a number, and a bare no or y as a boolean.
+_UNQUOTED = re.compile(r"Expected `str( \| null)?`, got `(int|float|bool)`")
 _CHUNK_BYTES = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -49,7 +51,8 @@ def as_settings(origin: str, document: Any, schema: type[T]) -> T:
     try:
         return convert(document, schema)
     except msgspec.ValidationError as error:
-        raise MeganodeError(f"{origin}: {error}") from None
+        advice = "; put it in quotes" if _UNQUOTED.match(str(error)) else ""
+        raise MeganodeError(f"{origin}: {error}{advice}") from None
 
 
 def convert(document: Any, schema: type[T]) -> T:
