@@ -1,8 +1,9 @@
 """`meganode migrate`: from etcd to the store, and back."""
 
+import contextlib
 import os
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -177,7 +178,8 @@ def verify(
         ):
             return await migration.verify(original, copy, os.fsencode(prefix), allow_empty=allow_empty)
 
-    verified = uvloop.run(compare())
+    with _explaining_denial("--from-tenant or --tenant"):
+        verified = uvloop.run(compare())
     if output is Output.JSON:
         print_json(verified)
     else:
@@ -237,9 +239,28 @@ async def _follow(
 
     async with EtcdClient(access.urls, access.tls, path_prefix=access.path_prefix) as client:
         clients = None if writers_stopped else ClientDetector(client, access, say)
-        return await migration.migrate(
-            client, os.fsencode(prefix), destination, quiet_s, say, clients=clients, allow_empty=allow_empty
-        )
+        start = os.fsencode(prefix)
+        with _explaining_denial("--from-tenant"):
+            return await migration.migrate(
+                client, start, destination, quiet_s, say, clients=clients, allow_empty=allow_empty
+            )
+
+
+@contextlib.contextmanager
+def _explaining_denial(flags: str) -> Iterator[None]:
+    """The store cannot say more, since `etcdctl endpoint health` looks for exactly etcd's words."""
+    from meganode.etcd.errors import EtcdError
+    from meganode.rpc.status import RpcError
+
+    try:
+        yield
+    except RpcError as error:
+        if not EtcdError.PERMISSION_DENIED.matches(error):
+            raise
+        raise MeganodeError(
+            f"{error}. On a store with tenants, give either a tenant's own certificate, "
+            f"or an operator's with {flags}"
+        ) from error
 
 
 def _report(migrated: "Migrated", output: Output, next_step: str, *, can_verify: bool = True) -> None:

@@ -6,6 +6,7 @@ import random
 import subprocess
 
 import pytest
+from aetcd import rpc as pb
 
 from meganode.errors import MeganodeError
 from meganode.etcd.client import EtcdClient
@@ -17,6 +18,7 @@ from meganode.store.mvcc.quota import COMPACTOR_KEY
 from tests.store.migrate.test_migrate import EVENTS, PODS, churn, following, restored_etcd, verify
 from tests.store.test_tenant_admin import record
 from tests.support.cli import meganode, refusal
+from tests.support.kube.cluster import eventually
 from tests.support.loops import on_uvloop
 from tests.support.store import servers
 from tests.support.store.engines import EtcdCluster
@@ -63,6 +65,8 @@ def test_a_tenant_is_backed_up_restored_and_deleted(tmp_path):
         b.watch(key=b"k") as watch,
     ):
         operator = ["--endpoints", store.url, *tenants.flags_for(OPERATOR)]
+        empty = a.maintenance.Status(pb.StatusRequest())
+        assert empty.dbSize == empty.dbSizeInUse > 0, "etcdctl divides by it"
         a.put(b"leased", lease=a.grant(600))
         for number in range(8):
             a.put(PODS + b"%d" % number, bytes([number]) * 400_000)
@@ -115,6 +119,9 @@ def test_an_etcd_moves_to_a_tenant_then_to_another_and_back_to_an_etcd(tmp_path)
         report("migrate", "in", "--from", etcd.url, *to, "a", *soon)
         assert verify(etcd, store, *to_operator, "--tenant", "a")["differences"] == 0
         source = ["migrate", "in", "--from", store.url, *tenants.flags_for("a")]
+        unnamed = ["--from", store.url, *operator]
+        assert "--from-tenant" in refusal("migrate", "in", *unnamed, *to, "b")
+        assert "--from-tenant" in refusal("migrate", "verify", *unnamed, *to, "a")
         assert "itself" in refusal(*source, *to, "a", "--replace")
 
         with store.client(tenants.credentials("a")) as a:
@@ -158,6 +165,9 @@ async def test_through_a_standby_and_a_failover(tmp_path):
         tenants.group(engine, members=2, election_timeout_s=3) as group,
     ):
         leader, [standby] = group.leader(), group.standbys()
+        with leader.client(tenants.credentials(OPERATOR)) as operator:  # which lists a new member a bit later
+            cluster = pb.ClusterStub(operator.channel)
+            eventually(lambda: len(cluster.MemberList(pb.MemberListRequest()).members) == 2)
         async with EtcdClient(standby.url, context_of(tenants, OPERATOR), retry_s=60) as client:
             admin = Admin(client)
             kept, lost = admin.restoring("a", replace=False), admin.restoring("b", replace=False)

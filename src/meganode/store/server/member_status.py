@@ -209,8 +209,9 @@ class MemberStatus:
             header=self._header(revision, replica),
             version=ETCD_VERSION,
             storageVersion=ETCD_CLUSTER_VERSION,
-            dbSize=live_bytes,
-            dbSizeInUse=live_bytes,
+            # etcd's is never 0, and `etcdctl endpoint status` divides by it.
+            dbSize=max(live_bytes, 1),
+            dbSizeInUse=max(live_bytes, 1),
             dbSizeQuota=self.quota_bytes,
             leader=self.leader_id,
             raftTerm=self.term,
