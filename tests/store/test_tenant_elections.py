@@ -11,6 +11,7 @@ import pytest
 from meganode.rpc.status import RpcError
 from meganode.store.mvcc.quota import COMPACTOR_KEY
 from meganode.store.replication import member as member_module
+from meganode.store.replication import purge
 from meganode.store.settings import Tenancy
 from tests.store.test_tenants import records
 from tests.support.clock import advance_until
@@ -86,7 +87,7 @@ class User:
             for key in keys:
                 await store.core.load(staged, records(key))
                 await self._cluster.clock.sleep(self._random.uniform(0, ELECTION_S / 4))
-            self._advance_to(await store.core.replace(self._name, staged, []))
+            self._advance_to(await store.core.replace(self._name, staged))
 
     async def _delete(self, store):
         self._revision = 0
@@ -169,3 +170,43 @@ async def test_after_the_engine_goes_back_every_tenant_relists_and_none_is_given
         for name, last in zip("ab", before, strict=True):
             keyspace = member.status.store.tenants[name].keyspace
             assert keyspace.revision >= keyspace.compacted > last + 1
+
+
+@pytest.mark.parametrize("mishap", ["none", "new leader", "files left"])
+@on_asyncio
+async def test_a_quiet_store_removes_a_deleted_tenant_from_its_snapshots_and_journal(mishap, monkeypatch):
+    def is_stored(value):
+        return value in b"".join([*cluster.disk.contents().values(), *cluster.database.entries.values()])
+
+    async def write_and_delete():
+        for name in "ab":
+            await InnerStore().of(core).as_tenant(name).put(b"k", b"secret of " + name.encode())
+        await core.snapshots.take()
+        await InnerStore().of(core).as_tenant("a").put(b"later", b"secret of a")
+        await core.delete("a")
+
+    def cannot_remove(_name):
+        raise OSError("the storage is away")
+
+    monkeypatch.setattr(purge, "DELAY_S", ELECTION_S)
+    async with simulated_cluster(members=0) as cluster:
+        give_tenants(cluster, "ab")
+        first = cluster.add_member()
+        await advance_until(cluster.clock, lambda: cluster.leaders)
+        core = first.status.store
+        await cluster.result(asyncio.create_task(write_and_delete()))
+        await advance_until(cluster.clock, lambda: core.snapshots.taken == 2)
+        assert is_stored(b"secret of a"), "the previous snapshot is kept for standbys"
+        if mishap == "files left":
+            first.storage.remove = cannot_remove
+            await advance_until(cluster.clock, lambda: core.snapshots.failed)
+        if mishap != "none":
+            first.stop()
+            cluster.add_member()  # which never sees the batch with the deletion
+
+        await advance_until(cluster.clock, lambda: not is_stored(b"secret of a"), timeout_s=20)
+        assert is_stored(b"secret of b")
+        await cluster.clock.advance(ELECTION_S)
+        names = set(cluster.disk.names())
+        await cluster.clock.advance(2 * ELECTION_S)
+        assert set(cluster.disk.names()) == names, "it takes no more snapshots"

@@ -110,9 +110,10 @@ async def test_a_restore_makes_clients_relist_and_journals_no_volatile_key():
     async with inner_store(tenants="a", volatile_prefixes=(VOLATILE,)) as store:
         last = [await store.as_tenant("a").put(b"old") for _ in range(9)][-1]
         with store.core.staging(5) as staged:
+            await store.core.load_leases(staged, [(7, 600)])
             await store.core.load(staged, records(b"new", VOLATILE + b"n", lease=7))
             assert await values(store, "a") == {b"old": b""}
-            revision = await store.core.replace("a", staged, [(7, 600)])
+            revision = await store.core.replace("a", staged)
         assert revision > last + 1
         assert await values(store, "a") == {b"new": b"r", VOLATILE + b"n": b"r"}
         with pytest.raises(RpcError, match="compacted"):
@@ -206,7 +207,7 @@ async def test_a_power_cut_leaves_each_tenant_at_a_moment_of_its_own_history(dur
         with store.core.staging(5) as staged:
             for at in range(0, len(restored), 2):
                 await store.core.load(staged, records(*restored[at : at + 2]))
-            await store.core.replace("r", staged, [])
+            await store.core.replace("r", staged)
         told["r"] = 2
 
     async def delete():
@@ -242,7 +243,7 @@ async def restore_keys(core, name, *keys):
     with core.staging(5) as staged:
         for key in keys:
             await core.load(staged, records(key))
-        await core.replace(name, staged, [])
+        await core.replace(name, staged)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +290,7 @@ async def test_a_restore_with_an_impossible_revision_or_unreadable_leases_change
         with pytest.raises(ValueError, match="is not between"), store.core.staging(2**63 - 1):
             pass
         with pytest.raises(ValueError, match="unpack"), store.core.staging(5) as staged:
-            await store.core.replace("a", staged, [(7,)])
+            await store.core.load_leases(staged, [(7,)])
     async with inner_store(store.disk, tenants="a") as store:
         assert await values(store, "a") == {b"old": b""}
 
@@ -326,3 +327,22 @@ async def test_adopt_as_may_stay_among_the_flags_after_that_tenant_is_deleted():
         await store.core.delete("a")
     async with inner_store(store.disk, tenants="b", adopter="a") as store:
         assert list(store.core.tenants) == ["b"]
+
+
+@on_asyncio
+async def test_restored_leases_are_journalled_as_they_come_and_their_time_runs_from_the_swap():
+    clock = FakeClock()
+    async with inner_store(clock=clock, tenants="a") as store:
+        with store.core.staging(5) as staged:
+            for lease, ttl_s in ((7, 3), (8, 600)):
+                await store.core.load_leases(staged, [(lease, ttl_s)])
+                assert staged.leases.unjournalled == []
+            await store.core.load(staged, records(b"leased", lease=7))
+            await clock.advance(5)
+            await store.core.replace("a", staged)
+        await clock.advance(2)
+        assert await values(store, "a") == {b"leased": b"r"}
+        await clock.advance(2)
+        assert await values(store, "a") == {}
+    async with inner_store(store.disk, tenants="a") as store:
+        assert store.core.tenants["a"].leases.ttls == {8: 600}

@@ -38,6 +38,8 @@ class Store:
         self._removing = asyncio.Lock()  # held by a deletion or a replacement until it is committed
         self._uncollected_bytes = 0  # of the keyspaces that have been removed
         self.committer = Committer(journal, self.settings.revisions_reserved, self.clock)
+        self.committer.on_deleted = self._on_deleted
+        self._snapshot_store = snapshot_store
         self.snapshots = Snapshots(replicas, self.committer, journal, snapshot_store)
         # An earlier run may have ended before it took a deleted tenant's data off the disk.
         self.snapshots.is_wanted = replicas.last_deletion > snapshot_store.latest.position
@@ -136,6 +138,7 @@ class Store:
             raise ValueError(f"the revision {revision} is not between 1 and {RESTORED_REVISION_MAX}")
         staged = self._serve(self.replicas.add(""))
         staged.keyspace.committed = staged.keyspace.revision = revision
+        staged.leases.stop_clocks()  # nobody can renew them yet
         staged.start()
         try:
             yield staged
@@ -148,20 +151,29 @@ class Store:
         # These keys have no history, so a snapshot under way could not tell them from the earlier ones.
         while staged.retention.snapshot_hold and await self._pause(_TICK_S):
             pass
-        self._check_running()
-        if self._refuses_durable_writes:
-            raise EtcdError.TOO_MANY_REQUESTS.exception()
+        self._check_loadable()
         staged.load(records)
         await self._commit()
 
-    async def replace(self, name: str, staged: Tenant, leases: Iterable[tuple[int, int]]) -> int:
+    async def load_leases(self, staged: Tenant, ttls: Iterable[tuple[int, int]]) -> None:
+        """Give them a few at a time, as other tenants wait meanwhile. Their TTLs begin at `replace`."""
+        self._check_loadable()
+        staged.leases.restore(ttls)
+        staged.commits.hold()
+        await self._commit()
+
+    def _check_loadable(self) -> None:
+        self._check_running()
+        if self._refuses_durable_writes:
+            raise EtcdError.TOO_MANY_REQUESTS.exception()
+
+    async def replace(self, name: str, staged: Tenant) -> int:
         """Makes the staged keyspace the tenant's, in the same commit as deletes the one that it had.
 
         Returns its revision. That is above all that the tenant has used, and compacted, so clients relist.
         """
         async with self._removing:
             self._check_running()
-            staged.leases.restore(leases)  # first, so that nothing is lost if it fails
             keyspace, old = staged.keyspace, self._remove_named(name)
             if old:
                 # A watcher that had seen everything resumes one above the revision, and must be refused too.
@@ -179,6 +191,7 @@ class Store:
         return revision
 
     def _take_over(self, staged: Tenant) -> None:
+        staged.leases.resume_clocks()
         staged.configure(self.replicas.settings_of(staged.name))
         self.tenants[staged.name] = staged
         self.on_tenant_changed(staged.name)
@@ -213,6 +226,9 @@ class Store:
         self.snapshots.is_wanted = True
         self._uncollected_bytes += tenant.keyspace.live_bytes + tenant.keyspace.history_bytes
 
+    def _on_deleted(self, position: int) -> None:
+        self.replicas.last_deletion = position
+
     def _check_running(self) -> None:
         if self._stopping.is_set():
             raise self.committer.stop_error.exception()
@@ -233,6 +249,11 @@ class Store:
             await self.committer.sync()
 
     async def _snapshot(self) -> None:
+        if self.journal.is_shared and self.replicas.last_deletion:
+            try:
+                await self._snapshot_store.clean()  # the last leader may have died before it could
+            except (OSError, CorruptionError) as error:
+                _log.warning("cannot remove old snapshots: %s", error)
         pause_s = _TICK_S
         while await self._pause(pause_s):
             pause_s = _TICK_S

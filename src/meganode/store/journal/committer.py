@@ -44,6 +44,7 @@ class Committer:
         self._has_work = asyncio.Event()
         self._commit_lock = asyncio.Lock()
         self.on_synced: Callable[[float], object] = lambda _seconds: None
+        self.on_deleted: Callable[[int], object] = lambda _position: None
 
     @property
     def waited_s(self) -> float:
@@ -172,6 +173,8 @@ class Committer:
         await self._journal.append(await _join_batch(encoded, records), sync=sync, version=version)
         if sync:
             self.on_synced(self.waited_s)
+        if encoded and any(each.deleted for each in header.tenants):
+            self.on_deleted(self._journal.position)
 
     def _fail(self, cause: OSError) -> JournalFailure:
         self._failure = self._failure or JournalFailure(cause)

@@ -21,7 +21,7 @@ _LISTED_PER_SLICE = 8192
 class Leases:
     def __init__(self, keyspace: Keyspace, clock: Callable[[], float], random: Random) -> None:
         self._keyspace = keyspace
-        self._clock = clock
+        self._clock = self._running_clock = clock
         self._random = random
         self.ttls: dict[int, int] = {}
         self._deadlines: dict[int, float] = {}
@@ -101,10 +101,20 @@ class Leases:
 
     def restore(self, ttls: Iterable[tuple[int, int]]) -> None:
         """Grants leases that come from a backup, or from another store."""
-        granted = [(lease, max(ttl_s, TTL_MIN_S)) for lease, ttl_s in ttls]
-        self.ttls.update(granted)
-        self.unjournalled += granted
-        self.start_clocks()
+        for lease, ttl_s in ttls:
+            self.ttls[lease] = max(ttl_s, TTL_MIN_S)
+            self.unjournalled.append((lease, self.renew(lease)))
+            heapq.heappush(self._due, (self._deadlines[lease], lease))
+
+    def stop_clocks(self) -> None:
+        stopped_at = self._clock()
+        self._clock = lambda: stopped_at
+
+    def resume_clocks(self) -> None:
+        """Sets the clock back by the time that it stood still, so that no deadline has to be moved."""
+        clock = self._running_clock
+        stopped_s = clock() - self._clock()
+        self._clock = lambda: clock() - stopped_s
 
     def start_clocks(self) -> None:
         """After a start every lease has its whole TTL again, as its holder could not renew it meanwhile."""

@@ -29,6 +29,7 @@ from meganode.store.journal.frames import CorruptionError
 from meganode.store.journal.shared import JournalTrimmedError, SharedJournal, unwrap, wrap
 from meganode.store.replication import bootstrap, readiness
 from meganode.store.replication.leader_proxy import LeaderProxy
+from meganode.store.replication.purge import Purge
 from meganode.store.replication.routing import LeaderEvent
 from meganode.store.replication.snapshot_store import SharedSnapshotStore
 from meganode.store.replication.storage import TimeLimitedFiles
@@ -283,7 +284,9 @@ class Member:
         metadata.cluster_id, metadata.member_id = record.cluster_id, status.me.id
         metadata.term, metadata.rewinds = record.term, record.rewinds
         replicas.prepare_to_lead(lost_tail)
-        snapshots = SharedSnapshotStore(self._storage, journal, lambda: self._storage_check.most_have_read)
+        snapshots = SharedSnapshotStore(
+            self._storage, journal, replicas, lambda: self._storage_check.most_have_read
+        )
         store = Store(replicas, journal, snapshots)
         async with store.running():
             methods = status.lead(store)
@@ -300,6 +303,7 @@ class Member:
         _log.info("handed over the lead")
 
     async def _lead_until_hand_over(self, store: Store) -> None:
+        purge = Purge(store)
         while not self._stopping:
             # The heartbeat is an empty commit, so that whatever stalls commits also stops it.
             if self._clock.monotonic() - self._journal.written_at >= self._timing.heartbeat_s:
@@ -308,6 +312,7 @@ class Member:
                 self._journal.size > self._unsnapshotted_bytes_max
                 or (self._journal_is_too_long and self._storage_check.is_waiting_for_readers)
             )
+            purge.poll(self._journal.leader_record, self._storage_check.most_have_read)
             if self._storage.is_stalled and any(peer.can_lead for peer in self.status.others):
                 _log.error("%s has stalled, so another member will lead", self._storage.describe(""))
                 return

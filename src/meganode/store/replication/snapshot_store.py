@@ -14,6 +14,7 @@ from meganode.store.journal.disk import Files
 from meganode.store.journal.frames import CorruptionError
 from meganode.store.journal.shared import SharedJournal
 from meganode.store.snapshot import snapshot_files
+from meganode.store.snapshot.replicas import Replicas
 
 # The term keeps apart the files of two members that each believe they lead.
 _NAME = re.compile(
@@ -69,10 +70,13 @@ def write_manifest(files: Files, name: str, manifest: Manifest) -> None:
 
 
 class SharedSnapshotStore:
-    def __init__(self, files: Files, journal: SharedJournal, most_have_read: Callable[[], bool]) -> None:
+    def __init__(
+        self, files: Files, journal: SharedJournal, replicas: Replicas, most_have_read: Callable[[], bool]
+    ) -> None:
         """`most_have_read` is whether most of the members have read the latest snapshot."""
         self.files = files
         self._journal = journal
+        self._replicas = replicas
         self._most_have_read = most_have_read
         self._replaced = ""  # the manifest before the latest, which a standby may be loading
         # A new leader reuses no file, so that taking over never waits for this storage.
@@ -83,6 +87,7 @@ class SharedSnapshotStore:
 
     async def publish(self, manifest: Manifest) -> None:
         name = file_name(self._journal.leader_record, manifest.position)
+        manifest.last_deletion = self._replicas.last_deletion  # for a leader that starts from this snapshot
         await self.files.off_loop(write_manifest, self.files, name, manifest)
         self._replaced, is_safe = self._journal.leader_record.snapshot.manifest, self._most_have_read()
         await self._journal.publish(name, keep_previous=not is_safe)

@@ -90,7 +90,7 @@ class TenantAdmin:
                 await requests.answer()
                 await requests.take("commit")
                 self._check_replaceable(begin)  # a client may have written meanwhile
-                revision = await store.replace(begin.name, staged, loader.leases.items())
+                revision = await store.replace(begin.name, staged)
             _log.info(
                 "restored the tenant %s: %d keys at revision %d", begin.name, staged.key_count, revision
             )
@@ -146,7 +146,6 @@ class _Loader:
 
     def __init__(self, store: Store, name: str, staged: Tenant) -> None:
         self._store, self._name, self._staged = store, name, staged
-        self.leases: dict[int, int] = {}
         self._last_key = b""
 
     async def add(self, request: pb.RestoreRequest) -> None:
@@ -156,8 +155,9 @@ class _Loader:
         for lease in request.leases.leases:
             if not lease.id or not 0 < lease.ttl_s <= TTL_MAX_S:
                 raise _invalid(f"the lease {lease.id:x} cannot have a TTL of {lease.ttl_s} s")
-            self.leases[lease.id] = lease.ttl_s
-        if len(self.leases) > LEASES_MAX:
+        if leases := request.leases.leases:
+            await self._store.load_leases(self._staged, ((each.id, each.ttl_s) for each in leases))
+        if len(self._staged.leases.ttls) > LEASES_MAX:
             raise _invalid(f"a tenant may have {LEASES_MAX:,} leases")
         if request.records:
             self._check(page)
@@ -177,7 +177,7 @@ class _Loader:
                 raise _invalid(f"the key {key[:200]!r} is empty, repeated or out of order")
             if not 0 < record.create_revision <= record.mod_revision <= revision or record.version < 1:
                 raise _invalid(f"the key {key[:200]!r} cannot exist at revision {revision}")
-            if record.lease and record.lease not in self.leases:
+            if record.lease and record.lease not in self._staged.leases.ttls:
                 raise _invalid(f"the key {key[:200]!r} has the lease {record.lease:x}, which is missing")
             self._last_key = key
 

@@ -57,6 +57,7 @@ class Replicas:
         for own in manifest.tenants:
             await self._create(own.id, own.metadata).load_snapshot(files, own)
         self.position = manifest.position
+        self.last_deletion = manifest.last_deletion
 
     async def catch_up(self, journal: Journal) -> None:
         changed = {self.root}
