@@ -75,7 +75,7 @@ class _Project:
         for client in (client for each in objects for client in _webhook_clients(each)):
             client["service"]["port"] = self._webhook_port
             client.update(client_config)
-        alias = {"type": "ExternalName", "externalName": LOOPBACK}
+        alias = {"type": "ExternalName", "externalName": "localhost"}
         objects.append(obj("Service", self.service, namespace=self.namespace, spec=alias))
         self._kubectl("apply", "--server-side", "-f", "-", stdin="\n".join(map(json.dumps, objects)))
 
