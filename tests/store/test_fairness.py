@@ -4,6 +4,7 @@ import asyncio
 import gc
 import time
 import weakref
+from contextlib import closing
 from dataclasses import replace
 from random import Random
 
@@ -14,6 +15,7 @@ from meganode.etcd.client import EtcdClient
 from meganode.rpc.status import RpcError
 from meganode.rpc.tls import client_context
 from meganode.store import fairness
+from meganode.store.journal import disk
 from meganode.store.settings import Durability, Tenancy
 from tests.support.loops import on_uvloop
 from tests.support.store.inner_store import guarded, inner_store
@@ -146,3 +148,18 @@ async def test_the_file_limits_connections_and_the_rate_of_txns_in_batches(tmp_p
             assert await waiting == 901
         async with client("a") as a, client("a") as second:
             assert (await a.revision(), await second.revision()) == (901, 901)
+
+
+def test_a_removed_file_is_freed_in_steps_unless_it_has_another_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "FREED_AT_ONCE_BYTES", 10)
+    for name in ("alone", "linked"):
+        (tmp_path / name).write_bytes(bytes(35))
+    (tmp_path / "backup").hardlink_to(tmp_path / "linked")
+    with (
+        closing(disk.Directory(tmp_path, frees_gradually=True)) as directory,
+        directory.read("alone") as alone,
+    ):
+        directory.remove("alone")
+        directory.remove("linked")
+        assert directory.names() == ["backup"]
+        assert (len(alone.read()), (tmp_path / "backup").read_bytes()) == (10, bytes(35))

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar, TypeVarTuple
@@ -15,6 +16,7 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 UNFINISHED = ".tmp"
+FREED_AT_ONCE_BYTES = 2 << 20
 
 
 class Output(Protocol):
@@ -86,8 +88,9 @@ async def finish_in_thread(work: Callable[[*Arguments], T], *arguments: *Argumen
 class Directory:
     """A real directory. Unless it is shared, it is locked against a second store until it is closed."""
 
-    def __init__(self, path: Path, *, is_shared: bool = False) -> None:
-        self._path = path
+    def __init__(self, path: Path, *, is_shared: bool = False, frees_gradually: bool = False) -> None:
+        """With `frees_gradually`, nobody may still be reading a file that is removed."""
+        self._path, self._frees_gradually = path, frees_gradually
         # A shared directory holds no journal, so a file that is opened again is one whose writing is retried.
         self._open_flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if is_shared else 0)
         self._appends: _AppendThread | None = None
@@ -126,7 +129,13 @@ class Directory:
         (self._path / name).replace(self._path / new_name)
 
     def remove(self, name: str) -> None:
-        (self._path / name).unlink()
+        path = self._path / name
+        if not self._frees_gradually or path.is_symlink() or not os.access(path, os.W_OK):
+            path.unlink()
+            return
+        with path.open("r+b") as file:
+            path.unlink()
+            _shrink(file.fileno())
 
     def sync_names(self) -> None:
         os.fsync(self._descriptor)
@@ -136,6 +145,17 @@ class Directory:
     def append_thread(self) -> "_AppendThread":
         self._appends = self._appends or _AppendThread()
         return self._appends
+
+
+def _shrink(descriptor: int) -> None:
+    """Frees a removed file's blocks in steps. All at once, 256 MiB can hold up every sync for 100 ms."""
+    status = os.fstat(descriptor)
+    if status.st_nlink:
+        return  # A hard link, such as a backup's, still needs them.
+    for size in reversed(range(FREED_AT_ONCE_BYTES, status.st_size, FREED_AT_ONCE_BYTES)):
+        started = time.monotonic()
+        os.ftruncate(descriptor, size)
+        time.sleep(time.monotonic() - started)
 
 
 def _create_durably(path: Path) -> None:

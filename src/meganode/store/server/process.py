@@ -26,7 +26,7 @@ async def serve_standalone(
 ) -> AsyncIterator[list[str]]:
     """Yields the client URLs as bound. If the journal fails, the body is interrupted with that error."""
     started = time.monotonic()
-    with contextlib.closing(Directory(data_dir)) as disk:
+    with contextlib.closing(Directory(data_dir, frees_gradually=listeners.tenants is not None)) as disk:
         store = await standalone.open_store(disk, settings, REAL_CLOCK, SystemRandom(), listeners.tenancy)
         keyspace, metadata = store.root.keyspace, store.root.metadata
         me = Peer(id=metadata.member_id, name=listeners.name)

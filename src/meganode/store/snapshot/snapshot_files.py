@@ -12,11 +12,13 @@ FRAMES_PER_STEP = 8
 
 # Dirty pages are synced in small doses, so that the journal's own sync never queues behind many.
 _UNSYNCED_BYTES_MAX = 8 << 20
+_TENANT_UNSYNCED_BYTES_MAX = 1 << 20
 
 
 class RecordsWriter:
-    def __init__(self, files: Files, name: str) -> None:
+    def __init__(self, files: Files, name: str, is_tenants: bool = False) -> None:
         self._file = files.open(name)
+        self._unsynced_bytes_max = _TENANT_UNSYNCED_BYTES_MAX if is_tenants else _UNSYNCED_BYTES_MAX
         self._framer = Framer()
         self._unsynced_bytes = 0
         self.size = 0
@@ -26,7 +28,7 @@ class RecordsWriter:
             self._append(self._framer.header(Magic.RECORDS))
         for part in parts:
             self._append(self._framer.frame(part))
-        if self._unsynced_bytes >= _UNSYNCED_BYTES_MAX:
+        if self._unsynced_bytes >= self._unsynced_bytes_max:
             self.sync()
 
     def sync(self) -> None:

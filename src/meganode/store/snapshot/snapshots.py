@@ -173,7 +173,7 @@ class Snapshots:
     async def _write_file(
         self, replica: Replica, kinds: list[Kind], revision: int, entry: KindFile, name: str
     ) -> None:
-        writer = await self._files.off_loop(snapshot_files.RecordsWriter, self._files, name)
+        writer = await self._files.off_loop(snapshot_files.RecordsWriter, self._files, name, bool(replica.id))
         try:
             parts: list[bytes] = []
             for count, part in enumerate(self._slices(replica, kinds, revision), 1):
