@@ -27,7 +27,9 @@ def test_an_unknown_scenario_is_refused_with_the_known_ones():
 
 @pytest.mark.slow
 def test_it_compares_with_etcd_and_runs_every_flood():
-    report = json.loads(meganode("bench", "tenants", *SMALL, "--etcd", etcd_program(), "-o", "json").stdout)
+    report = json.loads(
+        meganode("bench", "tenants", *SMALL, "--etcd", etcd_program("etcd"), "-o", "json").stdout
+    )
     ours, theirs = report["meganode"], report["etcd"]
     assert (ours["tenants"], ours["processes"], theirs["tenants"], theirs["processes"]) == (3, 1, 2, 2)
     assert [(row["tenants"], row["in_flight_each"]) for row in ours["writes"]] == [(2, 1), (2, 16), (3, 1)]

@@ -104,6 +104,9 @@ async def test_a_request_over_the_rate_waits_and_is_dropped_if_its_deadline_pass
         assert raised.value.code is Code.DEADLINE_EXCEEDED
         before, waiting = share.queued_bytes, asyncio.create_task(channel.unary("/t/Say", bytes(5000)))
         await until(lambda: share.queued_bytes > before + 5000)
+        # Its answer needs no admission, and shows that all before it has been parsed.
+        with pytest.raises(RpcError, match="unknown method"):
+            await channel.unary("/t/Other", b"")
         assert handled == []
         share.limit_rate(0)
         await waiting

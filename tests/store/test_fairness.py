@@ -18,7 +18,7 @@ from meganode.store import fairness
 from meganode.store.journal import disk
 from meganode.store.settings import Durability, Tenancy
 from tests.support.loops import on_uvloop
-from tests.support.store.inner_store import guarded, inner_store
+from tests.support.store.inner_store import guarded, inner_store, turns
 from tests.support.store.tenants import Tenants
 
 
@@ -118,7 +118,9 @@ async def test_nothing_keeps_a_deleted_tenant_in_memory():
         deleted = weakref.ref(store.core.tenants["a"])
         await store.core.delete("a")
         await store.core.snapshots.take()
-        await until(lambda: gc.collect() is None or deleted() is None)
+        await turns()
+        gc.collect()
+        assert deleted() is None
 
 
 @on_uvloop
