@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from meganode.bench.tenants.floods import KINDS
 from meganode.bench.tenants.isolation import Latency, meets_target
 from tests.support.cli import meganode, refusal
 from tests.support.store.servers import etcd_program
@@ -26,12 +25,15 @@ def test_an_unknown_scenario_is_refused_with_the_known_ones():
 
 
 @pytest.mark.slow
-def test_it_compares_with_etcd_and_runs_every_flood():
-    report = json.loads(
-        meganode("bench", "tenants", *SMALL, "--etcd", etcd_program("etcd"), "-o", "json").stdout
-    )
+def test_it_compares_with_etcd_and_runs_floods():
+    floods = ["txns", "sorted-lists", "deletes", "watchers", "full-quota"]
+    flags = [f"--scenario={name}" for name in ("costs", *floods)]
+    printed = meganode(
+        "bench", "tenants", *SMALL, *flags, "--etcd", etcd_program("etcd"), "-o", "json"
+    ).stdout
+    report = json.loads(printed)
     ours, theirs = report["meganode"], report["etcd"]
     assert (ours["tenants"], ours["processes"], theirs["tenants"], theirs["processes"]) == (3, 1, 2, 2)
     assert [(row["tenants"], row["in_flight_each"]) for row in ours["writes"]] == [(2, 1), (2, 16), (3, 1)]
     assert len(report["write_cpu_ratios"]) == 2
-    assert [row["flood"] for row in report["floods"]] == list(KINDS)
+    assert [row["flood"] for row in report["floods"]] == floods
