@@ -32,7 +32,7 @@ async def join(url, snapshots, source, alter=lambda storage: None, **settings):
     journal, storage, failure = SharedJournal(engine, 10, Random(0)), TimeLimitedFiles(backend, 60), None
     alter(storage)
     try:
-        await bootstrap.join(journal, storage, Settings(**settings), source, Random(0))
+        await bootstrap.join(journal, storage, Settings(**settings), None, source, Random(0))
     except (MeganodeError, OSError) as error:
         failure = str(error)
     record = await engine.read_record()
