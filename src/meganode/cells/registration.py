@@ -58,8 +58,8 @@ async def add_cell(
             if made:
                 token = await _make_token(cell, made, clock)
                 secret.metadata.annotations[_TOKEN_SECRET] = made
-            for key in (names.STORE_KEY, *names.STORE_TLS_KEYS):
-                secret.data.pop(key, None)
+            for field in (names.STORE_KEY, *names.STORE_TLS_KEYS):
+                secret.data.pop(field, None)
             secret.data.update({names.KUBECONFIG_KEY: _kubeconfig(server, token), **offers})
             await _try_out(name, dict(secret.data), clock)
         except MeganodeError:
