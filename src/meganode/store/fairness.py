@@ -16,6 +16,8 @@ SLICE_RECORDS = 256
 # How much of one tenant's writes may await the journal. Every tenant's write waits for the batch before it.
 UNCOMMITTED_BYTES_MAX = 512 << 10
 UNCOMMITTED_ALONE_BYTES_MAX = 2 << 20
+# A tenant that fills its part of a batch then leaves the journal to the others for as long, up to this.
+PAUSE_MAX_S = 0.01
 # While so much waits for the applier, the tenant's further requests stay with its connections.
 UNAPPLIED_BYTES_MAX = 16 << 20
 REQUEST_BYTES = 256  # what a request counts for in those limits, beyond its own bytes

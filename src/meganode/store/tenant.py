@@ -43,7 +43,7 @@ class Tenant:
         self.applier = Applier(self.commits, self.turns, self._journal_has_room)
         self.changes.pause_requests = self.applier.pause
         self.on_configured: list[Callable[[Settings], object]] = []
-        self._trim_scheduled = self._is_expiring = False
+        self._trim_scheduled = self._is_expiring = self._leaves_journal_free = False
         self._encoded_header = -1, b""
         if self.share:
             keyspace.shorten_slices(fairness.SLICE_BYTES, fairness.SLICE_RECORDS)
@@ -189,6 +189,8 @@ class Tenant:
     def _journal_has_room(self) -> bool:
         if not self.share:
             return True
+        if self._leaves_journal_free:
+            return False
         is_alone = not self.share.is_contended
         limit = fairness.UNCOMMITTED_ALONE_BYTES_MAX if is_alone else fairness.UNCOMMITTED_BYTES_MAX
         if self.changes.uncommitted_bytes(fairness.REQUEST_BYTES) < limit:
@@ -196,6 +198,16 @@ class Tenant:
         self.commits.hold()  # Half of a TxnBatch has asked for no commit yet.
         return False
 
-    def _on_released(self) -> None:
+    def _on_released(self, size: int, took_s: float) -> None:
+        if self._leaves_journal_free:
+            return
+        if size >= fairness.UNCOMMITTED_BYTES_MAX and took_s and self.share and self.share.is_contended:
+            self._leaves_journal_free = True
+            self.clock.call_later(min(took_s, fairness.PAUSE_MAX_S), self._resume)
+        else:
+            self._resume()
+
+    def _resume(self) -> None:
+        self._leaves_journal_free = False
         self.applier.wake()
         self.turns.resume()

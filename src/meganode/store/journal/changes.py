@@ -68,7 +68,8 @@ class Changes:
         self._loaded: list[bytes] = []
         self.commits = Commits(keyspace, self._on_changed, on_committed)
         self.pause_requests: Callable[[bool], object] = lambda _paused: None
-        self.on_released: Callable[[], object] = lambda: None
+        # Told its bytes in a batch, and the seconds that the batch took.
+        self.on_released: Callable[[int, float], object] = lambda _bytes, _seconds: None
         self._sealed_bytes = self._sealed_calls = 0
 
     def uncommitted_bytes(self, call_bytes: int) -> int:
@@ -134,12 +135,12 @@ class Changes:
             leases.clear()
         return Sealed(self, self.commits.seal(), revision_limit)
 
-    def release(self, sealed: Sealed, is_shared: bool) -> None:
+    def release(self, sealed: Sealed, is_shared: bool, took_s: float) -> None:
         # With a shared journal nothing commits at once, as we may have lost the lead without knowing.
         self.commits.revision_limit = -1 if is_shared else sealed.revision_limit
         self.commits.release(sealed.replies, self._metadata_changed or bool(self._leases.unjournalled))
-        self._sealed_bytes = self._sealed_calls = 0
-        self.on_released()
+        size, self._sealed_bytes, self._sealed_calls = self._sealed_bytes, 0, 0
+        self.on_released(size, took_s)
 
     def abandon(self, error: EtcdError, sealed: Sealed | None = None) -> None:
         """Fails the calls that are waiting. Their writes may or may not be in the journal."""

@@ -138,7 +138,7 @@ class Committer:
             self._failure = self._failure or JournalFailure(InterruptedError("a write was interrupted"))
             raise
         finally:
-            self._append_started = None
+            took_s, self._append_started = self.waited_s, None
             if self._failure:
                 for each in sealed:
                     each.changes.abandon(self.stop_error, each)
@@ -146,7 +146,7 @@ class Committer:
         if self._failure:
             raise self._failure
         for each in sealed:
-            each.changes.release(each, self._journal.is_shared)
+            each.changes.release(each, self._journal.is_shared, took_s)
         return captured
 
     def _seal(self) -> tuple[BatchHeader, list[bytes], list[Sealed]]:
