@@ -4,7 +4,6 @@ import struct
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
 
 from meganode.etcd.errors import EtcdError
 from meganode.store.formats_pb2 import BatchHeader, Metadata, TenantChange
@@ -42,12 +41,7 @@ class _State(Enum):
     DELETED = auto()
 
 
-class Sealed(NamedTuple):
-    """The replies that wait for one batch."""
-
-    changes: "Changes"
-    replies: tuple[object, ...]
-    revision_limit: int
+_LIVE = _State.LIVE  # quicker to look up, and every batch does
 
 
 class Changes:
@@ -70,7 +64,9 @@ class Changes:
         self.pause_requests: Callable[[bool], object] = lambda _paused: None
         # Told its bytes in a batch, and the seconds that the batch took.
         self.on_released: Callable[[int, float], object] = lambda _bytes, _seconds: None
-        self._sealed_bytes = self._sealed_calls = 0
+        # Of the batch being written: the replies that wait for it, and the revisions that it reserves.
+        self._sealed: tuple[object, ...] = ()
+        self._sealed_bytes = self._sealed_calls = self._revision_limit = 0
 
     def uncommitted_bytes(self, call_bytes: int) -> int:
         """What is in the batch being written or awaits the next, with `call_bytes` for each waiting call."""
@@ -108,15 +104,16 @@ class Changes:
         self.metadata.revision_ceiling = self._keyspace.revision
         self.note_metadata_change()
 
-    def seal(self, header: BatchHeader, records: list[bytes], revisions_reserved: int) -> Sealed | None:
-        """Adds its part to a batch. There is nothing to wait for if it has been deleted."""
-        if self.is_deleted:
+    def seal(self, header: BatchHeader, records: list[bytes], revisions_reserved: int) -> bool:
+        """Adds its part to a batch. Returns whether `release` must follow: not if it has been deleted."""
+        if self._state is not _LIVE:
             if self._state is _State.DELETING:
                 header.tenants.add(id=self.id, deleted=True, adopts_root=self._adopts_root)
             self._state = _State.DELETED
             self.abandon(EtcdError.STOPPED)
-            return None
-        revision_limit = self._reserve_revisions(revisions_reserved)
+            return False
+        if self._keyspace.revision > self._revision_limit:
+            self._revision_limit = self._reserve_revisions(revisions_reserved)
         self.metadata.revision = self._keyspace.revision
         self._sealed_bytes, self._sealed_calls = self._keyspace.unjournalled_bytes, len(self.commits)
         written, leases = self._keyspace.take_unjournalled(), self._leases.unjournalled
@@ -133,18 +130,23 @@ class Changes:
         if leases:
             part.leases.extend(as_changes(leases))
             leases.clear()
-        return Sealed(self, self.commits.seal(), revision_limit)
+        self._sealed = self.commits.seal()
+        return True
 
-    def release(self, sealed: Sealed, is_shared: bool, took_s: float) -> None:
+    def release(self, is_shared: bool, took_s: float) -> None:
+        if not self._sealed:
+            return  # It has been abandoned.
         # With a shared journal nothing commits at once, as we may have lost the lead without knowing.
-        self.commits.revision_limit = -1 if is_shared else sealed.revision_limit
-        self.commits.release(sealed.replies, self._metadata_changed or bool(self._leases.unjournalled))
+        self.commits.revision_limit = -1 if is_shared else self._revision_limit
+        sealed, self._sealed = self._sealed, ()
+        self.commits.release(sealed, self._metadata_changed or bool(self._leases.unjournalled))
         size, self._sealed_bytes, self._sealed_calls = self._sealed_bytes, 0, 0
         self.on_released(size, took_s)
 
-    def abandon(self, error: EtcdError, sealed: Sealed | None = None) -> None:
+    def abandon(self, error: EtcdError) -> None:
         """Fails the calls that are waiting. Their writes may or may not be in the journal."""
-        self.commits.abandon(sealed.replies if sealed else self.commits.seal(), error.code, error.message)
+        sealed, self._sealed = self._sealed, ()
+        self.commits.abandon(sealed or self.commits.seal(), error.code, error.message)
 
     def _reserve_revisions(self, count: int) -> int:
         """Journals a ceiling ahead of the revisions in use, so that none is reused after a crash.

@@ -10,8 +10,8 @@ from meganode.etcd.errors import EtcdError
 from meganode.runtime.clock import Clock
 from meganode.store.formats_pb2 import BatchHeader
 from meganode.store.journal import Journal
-from meganode.store.journal.changes import HEADER_SIZE, ROOT_ID, Changes, Sealed
-from meganode.store.journal.frames import version_for
+from meganode.store.journal.changes import HEADER_SIZE, ROOT_ID, Changes
+from meganode.store.journal.frames import FIRST_VERSION, version_for
 
 T = TypeVar("T")
 
@@ -39,6 +39,7 @@ class Committer:
         self._all: dict[int, Changes] = {}
         # Only these cost a batch anything, so idle tenants are free.
         self._changed: dict[int, Changes] = {}
+        self._header = BatchHeader()  # the next batch's. Most leave it empty, and it is used again
         self._failure: JournalFailure | None = None
         self._append_started: float | None = None
         self._has_work = asyncio.Event()
@@ -127,11 +128,11 @@ class Committer:
     async def _commit_batch(self, capture: Callable[[], T]) -> T:
         if self._failure:
             raise self._failure
-        header, records, sealed = self._seal()
+        records, sealed = self._seal()
         captured = capture()
         self._append_started = self._clock.monotonic()
         try:
-            await self._append(header, records)
+            await self._append(records)
         except OSError as error:
             self._failure = self._failure or JournalFailure(error)
         except asyncio.CancelledError:
@@ -140,36 +141,36 @@ class Committer:
         finally:
             took_s, self._append_started = self.waited_s, None
             if self._failure:
-                for each in sealed:
-                    each.changes.abandon(self.stop_error, each)
                 self.abandon()
         if self._failure:
             raise self._failure
-        for each in sealed:
-            each.changes.release(each, self._journal.is_shared, took_s)
+        for changes in sealed:
+            changes.release(self._journal.is_shared, took_s)
         return captured
 
-    def _seal(self) -> tuple[BatchHeader, list[bytes], list[Sealed]]:
+    def _seal(self) -> tuple[list[bytes], list[Changes]]:
         self._has_work.clear()
         changed, self._changed = self._changed, {}
-        header, sealed = BatchHeader(), []
         records: list[bytes] = []
+        sealed = []
         # The root's records come first, and its id is the lowest.
-        for keyspace_id in sorted(changed):
-            if replies := changed[keyspace_id].seal(header, records, self._revisions_reserved):
-                sealed.append(replies)
+        for keyspace_id in sorted(changed) if len(changed) > 1 else changed:
+            if changed[keyspace_id].seal(self._header, records, self._revisions_reserved):
+                sealed.append(changed[keyspace_id])
             else:
                 self._all.pop(keyspace_id, None)
-        return header, records, sealed
+        return records, sealed
 
-    async def _append(self, header: BatchHeader, records: list[bytes]) -> None:
-        encoded = header.SerializeToString()
+    async def _append(self, records: list[bytes]) -> None:
+        header, encoded = self._header, self._header.SerializeToString()
         if not (encoded or records):
             await self._journal.confirm()
             return
-        # Even in buffered mode the metadata must be on the disk before anyone relies on it.
-        sync = not self._all[ROOT_ID].metadata.buffered or (bool(encoded) and _changes_metadata(header))
-        version = version_for(has_tenants=bool(encoded and header.tenants))
+        sync, version = not self._all[ROOT_ID].metadata.buffered, FIRST_VERSION
+        if encoded:
+            self._header, version = BatchHeader(), version_for(has_tenants=bool(header.tenants))
+            # Even in buffered mode the metadata must be on the disk before anyone relies on it.
+            sync = sync or _changes_metadata(header)
         await self._journal.append(await _join_batch(encoded, records), sync=sync, version=version)
         if sync:
             self.on_synced(self.waited_s)
