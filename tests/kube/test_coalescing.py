@@ -9,15 +9,15 @@ from tests.support.loops import on_uvloop
 IN_FLIGHT = 160
 
 
-@pytest.mark.parametrize("server_per_s", [100, 2000, 10_000, 50_000])
+@pytest.mark.parametrize("server_per_s", [100, 1500, 2000, 10_000, 50_000])
 def test_the_pause_leaves_a_server_of_any_speed_nearly_all_its_work(server_per_s):
     pause_s, elapsed_s, answered = PAUSE_MAX_S, 0, 0
-    for _ in range(1000):
+    for _ in range(4000):
         count = min(IN_FLIGHT, server_per_s * pause_s)
         elapsed_s, answered = elapsed_s + pause_s, answered + count
         pause_s = next_pause_s(pause_s, count / IN_FLIGHT, work_s=0)
     assert answered / elapsed_s > 0.95 * server_per_s
-    assert (pause_s == PAUSE_MAX_S) == (server_per_s <= 2000)
+    assert (pause_s == PAUSE_MAX_S) == (server_per_s <= 1500)
 
 
 def test_a_busy_process_does_not_pause():

@@ -25,7 +25,8 @@ class Inbox:
         self._unread_bytes += len(piece)
         if self._unread_bytes > _UNREAD_BYTES_MAX:
             self.exchange.pause()
-        self._changed.set()
+        if len(self._pieces) == 1:  # Otherwise nobody is waiting.
+            self._changed.set()
 
     def end(self, error: RpcError | None) -> None:
         if not self._ended:

@@ -22,6 +22,8 @@ from meganode.kube.types.kinds import LEASES
 from meganode.runtime.clock import REAL_CLOCK, Clock
 
 _TICK_S = 0.05
+# kube-apiserver takes so few renewals that a tick costs more than its share of them.
+_API_SERVER_TICK_S = 0.1
 # While renewals are later than this, other work pauses for a few ticks before each of its batches.
 _LATE_TOLERATED_S = 1.0
 _YIELD_TICKS_MAX = 5
@@ -36,12 +38,13 @@ class Heartbeats:
         table: NodeTable,
         period_s: float,
         gateway: Writer | None = None,
-        tick_s: float = _TICK_S,
+        tick_s: float | None = None,
         clock: Clock = REAL_CLOCK,
     ) -> None:
         self.sender = Sender(gateway or cluster.writer(), "renew leases", clock, _BATCH_MAX)
         self.sent = 0
         self._cluster, self._table, self._clock = cluster, table, clock
+        tick_s = tick_s or (_TICK_S if cluster.direct or gateway else _API_SERVER_TICK_S)
         self._ticks = max(1, round(period_s / tick_s))
         self._tick_s = period_s / self._ticks
         self._leases = MessageTemplate(partial(render_lease, cluster.direct and gateway is None))

@@ -266,7 +266,7 @@ class Cluster(ABC):
         """Drops the connections. Batches in flight are never answered."""
 
     async def coalesce_reads(self) -> None:
-        """While it runs, all replies and events wait up to 25 ms to be read together, which saves CPU.
+        """While it runs, all replies and events wait up to 50 ms to be read together, which saves CPU.
 
         The store sends them in batches as it is, so in direct mode it returns at once.
         """

@@ -11,7 +11,7 @@ from typing import Protocol
 from meganode.rpc.read_pause import reading_paused
 from meganode.runtime.clock import Clock
 
-PAUSE_MAX_S = 0.025
+PAUSE_MAX_S = 0.05
 _PAUSE_STEP_S = 0.001
 # Turns of the loop in which to read, to act on what came, and to write.
 _AWAKE_ROUNDS = 4
