@@ -188,17 +188,17 @@ _CELLS = {
     "gang_pods": _assumed(100_000, Unit.COUNT, "the largest gang, which is the most that a Job may have"),
     "cell_grace_period": _published(60, Unit.SECONDS, "the default of meganode cells serve"),
     "serve_cell_memory": _assumed(1 << 20, Unit.MEMORY, "a cell's connections, watches and copies"),
-    "serve_base_memory": _measured(74_200_000, Unit.MEMORY, "bench cells: with no workloads, less its cells"),
-    "serve_pod_memory": _measured(3_190, Unit.BYTES, "bench cells: for each pod of a gang"),
+    "serve_base_memory": _measured(71_900_000, Unit.MEMORY, "bench cells: with no workloads, less its cells"),
+    "serve_pod_memory": _measured(82.1, Unit.BYTES, "bench cells: for each pod of a gang"),
     "parent_base_memory": _measured(
-        552_000_000, Unit.MEMORY, "bench cells: API server, store and controller manager"
+        489_000_000, Unit.MEMORY, "bench cells: API server, store and controller manager"
     ),
-    "reserve_pod_time": _measured(71 * _US, Unit.SECONDS, "bench cells: for each pod of a gang"),
+    "reserve_pod_time": _measured(3.82 * _US, Unit.SECONDS, "bench cells: for each pod of a gang"),
     "cell_probe_delay": _measured(
-        10.9, Unit.SECONDS, "bench cells: probes that time out, beyond the grace period"
+        3.3, Unit.SECONDS, "bench cells: probes that time out, beyond the grace period"
     ),
     "restart_pod_time": _measured(
-        1_760 * _US, Unit.SECONDS, "bench cells: to stop and start a pod, in direct mode"
+        276 * _US, Unit.SECONDS, "bench cells: to stop and start a pod, in direct mode"
     ),
 }
 
