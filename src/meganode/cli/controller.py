@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from meganode.cli import values
+from meganode.cli import leader_election, values
 from meganode.cli.service import run_service
 from meganode.errors import MeganodeError
 
@@ -73,7 +73,6 @@ def controller(
     """Mark failed nodes, evict their pods, and collect finished and orphaned pods."""
     from meganode.controllers.node_lifecycle.process import serve
     from meganode.controllers.node_lifecycle.settings import Settings
-    from meganode.kube.controller.election import Election
 
     def seconds(flag: str, text: str) -> float:
         return values.of(flag, values.duration_s, text)
@@ -87,19 +86,14 @@ def controller(
             raise MeganodeError(f"{flag} must be {'from 0 to 1' if most == 1 else '0 or more'}, not {number}")
     if in_cluster and (kubeconfig or "KUBERNETES_SERVICE_HOST" not in os.environ):
         raise MeganodeError("--in-cluster works only in a pod, and without --kubeconfig")
-    election = Election(
+    election = leader_election.from_flags(
         leader_elect,
         leader_elect_resource_namespace,
         leader_elect_resource_name,
-        seconds("--leader-elect-lease-duration", leader_elect_lease_duration),
-        seconds("--leader-elect-renew-deadline", leader_elect_renew_deadline),
-        seconds("--leader-elect-retry-period", leader_elect_retry_period),
+        leader_elect_lease_duration,
+        leader_elect_renew_deadline,
+        leader_elect_retry_period,
     )
-    if not election.retry_s < election.renew_deadline_s < election.lease_s:
-        raise MeganodeError(
-            "--leader-elect-retry-period must be less than --leader-elect-renew-deadline, "
-            "and that less than --leader-elect-lease-duration"
-        )
     settings = Settings(
         seconds("--node-monitor-period", node_monitor_period),
         seconds("--node-monitor-grace-period", node_monitor_grace_period),

@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from meganode.cli import options, values
+from meganode.cli import leader_election, options, values
 from meganode.cli.options import Kubeconfig, MetricsAddress
 from meganode.cli.service import run_service
-from meganode.errors import MeganodeError
 
 
 def _duration(meaning: str) -> typer.models.OptionInfo:
@@ -58,25 +57,19 @@ def serve(
     """Run a parent's Deployments and Jobs in its cells."""
     from meganode.cells import names, service
     from meganode.cells.settings import Settings
-    from meganode.kube.controller.election import Election
     from meganode.scheduler.offers.server import read_listener
 
     def seconds(flag: str, text: str) -> float:
         return values.of(flag, values.duration_s, text)
 
-    election = Election(
+    election = leader_election.from_flags(
         leader_elect,
         names.NAMESPACE,
         names.CONTROLLER,
-        seconds("--leader-elect-lease-duration", leader_elect_lease_duration),
-        seconds("--leader-elect-renew-deadline", leader_elect_renew_deadline),
-        seconds("--leader-elect-retry-period", leader_elect_retry_period),
+        leader_elect_lease_duration,
+        leader_elect_renew_deadline,
+        leader_elect_retry_period,
     )
-    if not election.retry_s < election.renew_deadline_s < election.lease_s:
-        raise MeganodeError(
-            "--leader-elect-retry-period must be less than --leader-elect-renew-deadline, "
-            "and that less than --leader-elect-lease-duration"
-        )
     settings = Settings(
         election=election,
         monitor_period_s=seconds("--cell-monitor-period", cell_monitor_period),
