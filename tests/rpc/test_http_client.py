@@ -1,13 +1,18 @@
 """The client that chooses its protocol, against HTTP/1.1 servers that misbehave or are replaced."""
 
 import asyncio
+import socket
+import ssl
 from contextlib import asynccontextmanager, suppress
 
 import pytest
 
+from meganode.rpc import urls
 from meganode.rpc.dialer import ClientLimits
 from meganode.rpc.http_client import HttpClient
 from meganode.rpc.status import Code, NotProcessedError, RpcError
+from meganode.rpc.tunnel import open_streams
+from meganode.sandbox.pki.certificates import Authority
 from tests.rpc.peer import raw_server
 from tests.support.loops import on_uvloop, until
 from tests.support.rpc.proxies import relay
@@ -82,6 +87,33 @@ async def test_a_write_with_no_whole_answer_is_not_called_safe_to_repeat(answer,
             await client.fetch("POST", "/", timeout_s=30 if answer else 0.1)
         assert (type(raised.value), raised.value.code) == (RpcError, code)
         assert (await client.fetch("GET", "/")).body == b"ok"
+
+
+@on_uvloop
+async def test_a_slow_reader_gets_the_whole_reply_of_a_tls_server_that_has_closed(tmp_path):
+    authority, size = Authority(tmp_path), 1 << 20
+    pair = authority.issue("server", hosts=["127.0.0.1"])
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pair.certificate, pair.key)
+
+    def serve(listener):
+        with listener.accept()[0] as connection:
+            connection.recv(4096)
+            connection.sendall(bytes(size))
+
+    with context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True) as listener:
+        serving = asyncio.create_task(asyncio.to_thread(serve, listener))
+        url = urls.parse(f"https://127.0.0.1:{listener.getsockname()[1]}")
+        trusting = ssl.create_default_context(cafile=authority.certificate)
+        reader, writer = await open_streams(url, trusting, url.host, None)
+        writer.write(b"request")
+        received = 0
+        while data := await reader.read(1024):
+            received += len(data)
+            await asyncio.sleep(0)
+        writer.transport.abort()
+        await serving
+    assert received == size
 
 
 @on_uvloop

@@ -19,11 +19,13 @@ cdef class Connection:
     cdef bint ready  # connected, and past any TLS handshake
     cdef bint blocked  # the socket is full
     cdef bint flush_due
+    cdef bint is_half_closed
     cdef readonly bint ended
     cdef readonly str fault  # what went wrong, if anything did
 
     cdef int schedule_flush(self) except -1
     cdef int write(self, const unsigned char* data, size_t size) except -1
+    cdef int close_half(self) except -1
     cdef int hang_up(self, str fault) except -1
     cpdef int abort(self, str fault) except -1
     cdef int _send(self, const unsigned char* data, size_t size) except -1

@@ -89,7 +89,7 @@ cdef class Connection:
             self._decrypt(b"")
 
     def data_received(self, bytes data):
-        if self.ended:
+        if self.ended or self.is_half_closed:
             return
         # Whatever this read produces leaves at its end, so nothing need be scheduled meanwhile.
         self.flush_due = True
@@ -142,6 +142,16 @@ cdef class Connection:
         except ssl.SSLError as error:
             return self.abort(describe_tls_error(error))
         return self._send_ciphertext()
+
+    cdef int close_half(self) except -1:
+        """Ends our output, and discards the peer's until it closes.
+
+        Input to a socket that is closed whole makes the kernel drop the output that it has yet to send.
+        """
+        if not self.ended and not self.is_closing():
+            self.is_half_closed = True
+            self.transport.write_eof()
+        return 0
 
     cdef int hang_up(self, str fault) except -1:
         """Closes once the socket has taken what was written."""

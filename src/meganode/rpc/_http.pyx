@@ -199,6 +199,10 @@ cdef class HttpSession(Session):
     def close(self):
         self.hang_up(None)
 
+    def close_output(self):
+        self.set_reading(True)
+        self.close_half()
+
 
 cdef class Request(Call):
     """It may be answered at any later time from the server's loop. Once `closed`, writes are ignored.

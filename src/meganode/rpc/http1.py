@@ -64,7 +64,9 @@ class Http1Protocol:
         if not self._is_upgraded:
             self._send(h11.EndOfMessage())
         self._connection.write_unsent()
-        if not self.request.close_connection:
+        if self._is_upgraded:
+            self._connection.close_output()  # `finish` has set the time for the client to close.
+        elif not self.request.close_connection:
             self._connection.close_after(self._limits.idle_timeout_s)
         elif self._has_body and self._parser.their_state is h11.SEND_BODY:
             # A client whose write fails may never read the response, so `_step` closes after the body.

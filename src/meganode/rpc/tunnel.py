@@ -24,17 +24,18 @@ async def open_streams(
     url: Url, tls: ssl.SSLContext | None, server_name: str, proxy: Proxy | None
 ) -> Streams:
     """Leads to the server, or to a proxy that forwards requests to it."""
-    name = server_name if tls else None
     if url.is_unix:
-        return await asyncio.open_unix_connection(url.socket_path, ssl=tls, server_hostname=name)
-    if proxy is None:
-        streams = await asyncio.open_connection(url.host, url.port, ssl=tls, server_hostname=name)
+        streams = await asyncio.open_unix_connection(url.socket_path)
+    elif proxy is None:
+        streams = await asyncio.open_connection(url.host, url.port)
     elif proxy.forwards(url):
         return await _open_proxy(proxy)
     else:
-        streams = await asyncio.open_connection(
-            sock=await open_tunnel(url, proxy), ssl=tls, server_hostname=name
-        )
+        streams = await asyncio.open_connection(sock=await open_tunnel(url, proxy))
+    if tls and not streams[1].is_closing():
+        # Started apart, so that a slow reader pauses the socket. Were TLS paused instead, uvloop would drop
+        # what it had yet to decrypt when the server closed.
+        await streams[1].start_tls(tls, server_hostname=server_name)
     if streams[1].is_closing():  # uvloop would take a write to it for a bug.
         raise OSError("it was closed")
     connected = streams[1].get_extra_info("socket")

@@ -6,6 +6,7 @@ beside our certificate and with headers of the client's choosing.
 """
 
 import asyncio
+from contextlib import closing, suppress
 from http import HTTPStatus
 
 import h11
@@ -13,32 +14,30 @@ import h11
 from meganode.gateway.proxy import headers
 from meganode.gateway.proxy.relay import QUEUED_BYTES_MAX, TRIES, Relay
 from meganode.gateway.proxy.upstreams import API_SERVER_LIMITS
-from meganode.rpc._sockets import keep_alive
+from meganode.rpc.tls_socket import TlsSocket
 from meganode.rpc.urls import Url
 
-_READ_BYTES = 1 << 16
+_LAST_INPUT_S = 30.0  # for kube-apiserver to take what a client sent before it left
 _running: set[asyncio.Task[None]] = set()  # The loop itself holds a task only weakly.
 
 
 class UpgradeRelay(Relay):
     _task: asyncio.Task[None] | None = None
-    _draining: asyncio.Task[None] | None = None
-    _writer: asyncio.StreamWriter
+    _is_switched = False
 
     def on_open(self, call: object) -> int:
-        self._writable = asyncio.Event()
+        self._input, self._has_input, self._writable = bytearray(), asyncio.Event(), asyncio.Event()
         self._task = asyncio.create_task(self._run())
         self.load.upgrades += 1
         _running.add(self._task)
-        self._task.add_done_callback(_running.discard)
+        self._task.add_done_callback(self._on_done)
         return 0
 
     def on_message(self, call: object, message: bytes) -> int:
-        if not self._writer.is_closing():
-            self._writer.write(message)
-            if self._draining is None and self._writer.transport.get_write_buffer_size() > QUEUED_BYTES_MAX:
-                self.request.set_reading(False)
-                self._draining = asyncio.create_task(self._drain())
+        self._input += message
+        self._has_input.set()
+        if len(self._input) > QUEUED_BYTES_MAX:
+            self.request.set_reading(False)
         return 0
 
     def on_writable(self, call: object) -> int:
@@ -47,54 +46,49 @@ class UpgradeRelay(Relay):
 
     def on_close(self, call: object) -> int:
         self.note_answer()
-        if self._task:
-            self.load.upgrades -= 1
+        if self._is_switched:
+            self._has_input.set()
+            self._writable.set()
+            self._deadline.reschedule(asyncio.get_running_loop().time() + _LAST_INPUT_S)
+        elif self._task:
             self._task.cancel()
-        if self._draining:
-            self._draining.cancel()
         return 0
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        _running.discard(task)
+        self.load.upgrades -= 1
 
     async def _run(self) -> None:
         try:
-            url, reader, self._writer = await self._connect()
-            try:
-                await self._exchange(url, reader)
-            finally:
-                self._writer.close()
+            url, server = await self._connect()
+            with closing(server):
+                await self._exchange(url, server)
         except OSError as error:
             self.give_up(str(error) or "it timed out")
         except h11.ProtocolError as error:
             self.give_up(error, HTTPStatus.BAD_GATEWAY)
 
-    async def _connect(self) -> tuple[Url, asyncio.StreamReader, asyncio.StreamWriter]:
+    async def _connect(self) -> tuple[Url, TlsSocket]:
         context, tries_left = self.upstreams.http1_contexts[self.credential], TRIES
         while True:
             upstream = self.upstreams.choose(self.affinity)
-            url = upstream.url
             try:
                 async with asyncio.timeout(API_SERVER_LIMITS.connect_timeout_s):
-                    if url.is_unix:
-                        return url, *await asyncio.open_unix_connection(
-                            url.socket_path, ssl=context, server_hostname="localhost"
-                        )
-                    reader, writer = await asyncio.open_connection(url.host, url.port, ssl=context)
-                keep_alive(writer.get_extra_info("socket"), idle_s=15, interval_s=5, probes=3)
+                    return upstream.url, await TlsSocket.open(upstream.url, context)
             except OSError as error:
                 self.upstreams.mark_down(upstream, str(error) or "it timed out")
                 if not (tries_left := tries_left - 1):
                     raise
-            else:
-                return url, reader, writer
 
-    async def _exchange(self, url: Url, reader: asyncio.StreamReader) -> None:
+    async def _exchange(self, url: Url, server: TlsSocket) -> None:
         request, parser = self.request, h11.Connection(h11.CLIENT)
         head = [(b"host", url.authority.encode()), (b"content-length", b"%d" % len(request.body)), *self.sent]
         opening = h11.Request(method=request.method, target=request.target, headers=head)
-        for sent in (opening, h11.Data(request.body), h11.EndOfMessage()):
-            self._writer.write(parser.send(sent) or b"")
+        events = (opening, h11.Data(request.body), h11.EndOfMessage())
+        await server.write(b"".join(parser.send(event) or b"" for event in events))
         while not isinstance(event := parser.next_event(), h11.EndOfMessage):
             if event is h11.NEED_DATA:
-                parser.receive_data(await reader.read(_READ_BYTES))
+                parser.receive_data(await server.read())
             elif isinstance(event, h11.Response):
                 self.note_answer(event.status_code)
                 request.start(event.status_code, headers.to_client(list(event.headers)))
@@ -104,11 +98,36 @@ class UpgradeRelay(Relay):
                 self.note_answer()
                 request.trust_connection()  # The caller was authorized, if by a token among its subprotocols.
                 request.switch_protocols(tuple(event.headers.raw_items()))
-                await self._send(parser.trailing_data[0])
-                while data := await reader.read(_READ_BYTES):
-                    await self._send(data)
-                break
+                await self._pass_both_ways(server, parser.trailing_data[0])
+                return
         request.finish()
+
+    async def _pass_both_ways(self, server: TlsSocket, early_output: bytes) -> None:
+        self._is_switched = True
+        try:
+            async with asyncio.timeout(None) as self._deadline, asyncio.TaskGroup() as tasks:
+                passing_output = tasks.create_task(self._pass_output(server, early_output))
+                await self._pass_input(server)
+                passing_output.cancel()
+        finally:
+            self._is_switched = False
+
+    async def _pass_output(self, server: TlsSocket, data: bytes) -> None:
+        # SPDY and WebSocket mark their own ends, so a reset is passed on as a close, after all before it.
+        with suppress(OSError):
+            await self._send(data)
+            while data := await server.read():
+                await self._send(data)
+        self.request.finish()
+
+    async def _pass_input(self, server: TlsSocket) -> None:
+        while self._input or not self.request.closed:
+            await self._has_input.wait()
+            self._has_input.clear()
+            data, self._input = bytes(self._input), bytearray()
+            self.request.set_reading(True)
+            with suppress(OSError):  # The server has closed, but its last output may still be unread.
+                await server.write(data)
 
     async def _send(self, data: bytes) -> None:
         self.request.send(data)
@@ -116,11 +135,3 @@ class UpgradeRelay(Relay):
             self._writable.clear()
             self.request.want_writable()
             await self._writable.wait()
-
-    async def _drain(self) -> None:
-        try:
-            await self._writer.drain()
-        except OSError as error:
-            self.give_up(error)
-        self._draining = None
-        self.request.set_reading(True)
