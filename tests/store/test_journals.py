@@ -99,6 +99,16 @@ async def test_batches_of_any_size_come_back_in_order(journals):
 
 
 @on_uvloop
+async def test_a_batch_may_have_more_parts_than_one_write_takes(journals):
+    random = Random(2)
+    parts = [random.randbytes(random.choice([0, 1, 50])) for _ in range(3000)]
+    async with journals.open() as (journal, _):
+        await journal.append(*parts, sync=True)
+    async with journals.open() as (_, found):
+        assert found == [b"".join(parts)]
+
+
+@on_uvloop
 async def test_trimming_keeps_what_follows_the_cut(journals):
     async with journals.open() as (journal, _):
         await journal.append(b"old", sync=True)

@@ -42,3 +42,6 @@ class PodTracker:
 
 def are_healthy(values: list[bytes | None]) -> NDArray[np.bool_]:
     """Whether each node's status is complete and healthy, so that a report would change only its times."""
+
+def labelled(values: list[bytes | None], key: str) -> set[int]:
+    """The positions of the objects that give this label a value."""

@@ -344,3 +344,11 @@ def are_healthy(list values not None):
             and find(find(status, NODE_INFO), INFO_KUBELET_VERSION).size > 0
         )
     return found
+
+
+def labelled(list values not None, str key not None):
+    cdef Span wanted = span_of_text(key)
+    return {
+        at for at in range(len(values))
+        if values[at] is not None and lookup(find(span_of(values[at]), METADATA), META_LABELS, wanted).size
+    }

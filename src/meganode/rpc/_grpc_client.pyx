@@ -96,6 +96,7 @@ cdef class GrpcExchange(Exchange):
     cdef int _on_data(self, const unsigned char* data, size_t size) except -1:
         if self.is_grpc:
             self._split_messages(data, size, self.connection.reply_bytes_max)
+            self._make_room_for_message(RESERVED_BYTES_MAX)
         return self.acknowledge(size)
 
     cdef object response_error(self):

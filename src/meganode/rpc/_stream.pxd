@@ -83,6 +83,7 @@ cdef class Stream:
     cdef void _dequeue(self, unsigned char* target, size_t size) noexcept
     cdef void _discard(self) noexcept
     cdef int _split_messages(self, const unsigned char* data, size_t size, size_t size_max) except -1
+    cdef int _make_room_for_message(self, size_t size_max) except -1
     cdef bint _accepts(self, const unsigned char* prefix, size_t size_max) except -1
 
     cdef int _on_header(self, const unsigned char* name, size_t name_size,

@@ -202,6 +202,14 @@ cdef class Stream:
             size -= step
         return 0
 
+    cdef int _make_room_for_message(self, size_t size_max) except -1:
+        """Allocates a half-received message on the word of its prefix, as only a client may."""
+        cdef size_t size = self._partial.size
+        if size >= PREFIX_BYTES and not self.closed and read_length(self._partial.data) <= size_max:
+            buffer_extend(&self._partial, PREFIX_BYTES + read_length(self._partial.data) - size)
+            self._partial.size = size
+        return 0
+
     cdef bint _accepts(self, const unsigned char* prefix, size_t size_max) except -1:
         cdef size_t size = read_length(prefix)
         if prefix[0] == 1:

@@ -103,10 +103,10 @@ class _File:
         self._disk = disk
         self._content = content
 
-    async def append(self, data, *, sync):
+    async def append(self, *parts, sync):
         await self._disk.gate.wait()
         await self._disk.delay()
-        self.write(data)
+        self.write(b"".join(parts))
         await self._disk.delay()
         if sync:
             self.sync()

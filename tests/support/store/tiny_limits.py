@@ -17,7 +17,7 @@ TINY = {
     "fairness.UNAPPLIED_BYTES_MAX": 300,
     "fairness.UNCOMMITTED_ALONE_BYTES_MAX": 600,
     "fairness.UNCOMMITTED_BYTES_MAX": 300,
-    "journal.committer.JOINED_AT_ONCE_BYTES_MAX": 300,
+    "journal.shared.JOINED_AT_ONCE_BYTES_MAX": 300,
     "mvcc.ranges.REMAINDERS_MAX": 1,
     "mvcc.retention.EVENTS_PER_STEP": 2,
     "mvcc.retention.PINS_MAX": 1,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meganode.errors import MeganodeError
-from meganode.fleet import markers
+from meganode.fleet import markers, scan
 from meganode.fleet.timing import Timing
 from meganode.kube.client.cluster import Changes
 from meganode.kube.codec.envelope import metadata_of
@@ -14,7 +14,6 @@ from meganode.kube.types import objects_pb2 as pb
 from meganode.runtime.clock import Clock, Timer
 
 _LABEL = markers.NODE_NOT_READY + markers.SUFFIX
-_LABEL_BYTES = _LABEL.encode()
 
 
 class NodeChaos:
@@ -25,7 +24,7 @@ class NodeChaos:
 
     def observe(self, changes: Changes, ours: NDArray[np.bool_]) -> None:
         values = changes.values
-        marked = {at for at, value in enumerate(values) if value and _LABEL_BYTES in value}
+        marked = scan.labelled(values, _LABEL)
         for at, name in enumerate(changes.keys if marked or self._timers else ()):
             value = values[at] if at in marked and ours[at] else None
             if value is None or (failure := _failure_of(metadata_of(value))) is None:

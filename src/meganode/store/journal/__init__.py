@@ -22,8 +22,8 @@ class Journal(Protocol):
     def replay(self, after: int) -> AsyncIterator[tuple[int, str, bytes]]:
         """The position, place and bytes of each batch after a position. Read it all before any append."""
 
-    async def append(self, batch: bytes, *, sync: bool, version: int) -> None:
-        """Commits the batch whole, if this store still leads and nothing else has been appended."""
+    async def append(self, *parts: bytes, sync: bool, version: int) -> None:
+        """Commits the parts as one batch, if this store still leads and nothing else has been appended."""
 
     async def confirm(self) -> None:
         """Returns only if this store still led at some moment after the call."""

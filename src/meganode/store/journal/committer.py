@@ -15,15 +15,7 @@ from meganode.store.journal.frames import FIRST_VERSION, version_for
 
 T = TypeVar("T")
 
-JOINED_AT_ONCE_BYTES_MAX = 16 << 20
 _OPEN_TXN_POLL_S = 0.005
-
-
-async def _join_batch(header: bytes, records: list[bytes]) -> bytes:
-    parts = [HEADER_SIZE.pack(len(header)), header, *records]
-    if sum(map(len, parts)) > JOINED_AT_ONCE_BYTES_MAX:
-        return await asyncio.to_thread(b"".join, parts)  # which lets go of the GIL
-    return b"".join(parts)
 
 
 class JournalFailure(MeganodeError):
@@ -171,7 +163,8 @@ class Committer:
             self._header, version = BatchHeader(), version_for(has_tenants=bool(header.tenants))
             # Even in buffered mode the metadata must be on the disk before anyone relies on it.
             sync = sync or _changes_metadata(header)
-        await self._journal.append(await _join_batch(encoded, records), sync=sync, version=version)
+        head = HEADER_SIZE.pack(len(encoded)) + encoded
+        await self._journal.append(head, *records, sync=sync, version=version)
         if sync:
             self.on_synced(self.waited_s)
         if encoded and any(each.deleted for each in header.tenants):

@@ -46,7 +46,7 @@ class Files(BlockingFiles, Protocol):
 
 
 class File(Output, Protocol):
-    async def append(self, data: bytes, *, sync: bool) -> None: ...
+    async def append(self, *parts: bytes, sync: bool) -> None: ...
     def truncate(self, size: int) -> None: ...
     def evict(self) -> None:
         """Lets the system drop what is already on the disk from its cache."""
@@ -175,8 +175,8 @@ class _RealFile:
         self._descriptor = descriptor
         self._directory = directory
 
-    async def append(self, data: bytes, *, sync: bool) -> None:
-        if error := await self._directory.append_thread().start(self._descriptor, data, sync):
+    async def append(self, *parts: bytes, sync: bool) -> None:
+        if error := await self._directory.append_thread().start(self._descriptor, parts, sync):
             raise OSError(error, os.strerror(error))
 
     def write(self, data: bytes) -> None:
@@ -211,9 +211,9 @@ class _AppendThread:
         self._thread.start()
         self._loop.add_reader(self._replies, self._on_reply)
 
-    def start(self, descriptor: int, data: bytes, sync: bool) -> asyncio.Future[int]:
+    def start(self, descriptor: int, parts: tuple[bytes, ...], sync: bool) -> asyncio.Future[int]:
         self._finished = self._loop.create_future()
-        self._appender.prepare(descriptor, data, sync)
+        self._appender.prepare(descriptor, parts, sync)
         os.write(self._requests, b".")
         return self._finished
 

@@ -77,7 +77,7 @@ class FileJournal:
             _log.warning("dropping the unfinished end of %s", reader.place)
             self.dropped_tail = True
 
-    async def append(self, batch: bytes, *, sync: bool, version: int = FIRST_VERSION) -> None:
+    async def append(self, *parts: bytes, sync: bool, version: int = FIRST_VERSION) -> None:
         if self.dropped_tail:
             await self._disk.off_loop(self._remove_tail)
             self.dropped_tail = False
@@ -85,15 +85,16 @@ class FileJournal:
             # An older release must refuse this batch, and it reads the version from the segment's header.
             self._version = version
             await self._cut()
-        frame = self._framer.frame(batch, self._synced)
+        size = sum(map(len, parts))
+        head = self._framer.head(parts, size, self._synced)
         try:
-            await self._file.append(frame, sync=sync)
+            await self._file.append(head, *parts, sync=sync)
         except OSError:
             # After a failed sync the cache may show data that the disk lacks. A restart must not build on it.
             with contextlib.suppress(OSError):
                 self._file.truncate(self._sizes[self._first])
             raise
-        self._sizes[self._first] += len(frame)
+        self._sizes[self._first] += len(head) + size
         self.position += 1
         if sync:
             self._synced = self.position

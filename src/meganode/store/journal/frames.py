@@ -9,10 +9,12 @@ each file, so that a stored value cannot pass for a frame when we search past da
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
+from functools import reduce
 from typing import BinaryIO
 
+from google_crc32c import extend as extend_crc32c
 from google_crc32c import value as crc32c
 
 from meganode.errors import MeganodeError
@@ -68,11 +70,17 @@ class Framer:
     def header(self, magic: Magic, version: int = FIRST_VERSION) -> bytes:
         return _with_crc(_HEADER.pack(magic.value, version, self._salt))
 
-    def frame(self, payload: bytes, synced: int = 0) -> bytes:
-        """`synced` is the last frame that is known to be on the disk as this one is written."""
-        fields = _FRAME.pack(self._salt, self.next_number, synced, len(payload), crc32c(payload))
+    def frame(self, payload: bytes) -> bytes:
+        return self.head((payload,), len(payload), 0) + payload
+
+    def head(self, parts: Iterable[bytes], size: int, synced: int) -> bytes:
+        """What goes before a payload whose parts come to `size` bytes.
+
+        `synced` is the last frame that is known to be on the disk as this one is written.
+        """
+        fields = _FRAME.pack(self._salt, self.next_number, synced, size, reduce(extend_crc32c, parts, 0))
         self.next_number += 1
-        return _with_crc(fields) + payload
+        return _with_crc(fields)
 
 
 class FrameReader:

@@ -27,6 +27,13 @@ from meganode.store.journal.frames import FIRST_VERSION, CorruptionError, check_
 _CRC = struct.Struct("<I")
 _FLAGS = struct.Struct("<B?")
 _RETRY_PAUSE_S = 0.05
+JOINED_AT_ONCE_BYTES_MAX = 16 << 20
+
+
+async def _join(parts: tuple[bytes, ...]) -> bytes:
+    if sum(map(len, parts)) > JOINED_AT_ONCE_BYTES_MAX:
+        return await asyncio.to_thread(b"".join, parts)  # which lets go of the GIL
+    return b"".join(parts)
 
 
 class NotLeaderError(OSError):
@@ -141,7 +148,8 @@ class SharedJournal:
 
     # For the leader
 
-    async def append(self, batch: bytes, *, sync: bool = True, version: int = FIRST_VERSION) -> None:
+    async def append(self, *parts: bytes, sync: bool = True, version: int = FIRST_VERSION) -> None:
+        batch = await _join(parts)
         # Nobody reads past the leader record's position, and a successor writes over what lies there. So a
         # batch of several entries commits with its last.
         async with self._lock:

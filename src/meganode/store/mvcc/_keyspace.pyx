@@ -116,7 +116,7 @@ cdef class Keyspace:
             self.txn_wrote_volatile = True
             return 0
         self.txn_wrote_durable = True
-        if self.unjournalled.size - self._txn_offset >= self.slice_bytes:
+        if self.unjournalled.size >= self.slice_bytes:
             self._set_txn_aside()
         return self.unjournalled.put_field(2, message_of(record))
 
@@ -143,7 +143,7 @@ cdef class Keyspace:
         return 0
 
     cdef int _set_txn_aside(self) except -1:
-        """Empties the buffer into parts, so that a large Txn is never copied in one piece."""
+        """Empties the buffer into parts, so that a large Txn or batch is never copied in one piece."""
         cdef Buffer buffer = self.unjournalled
         if self._txn_offset:
             self.unjournalled_parts.append(bytes_of(Span(buffer.data, self._txn_offset)))
