@@ -11,7 +11,8 @@ from meganode.etcd.errors import EtcdError
 from meganode.etcd.etcd_pb2 import RangeResponse, ResponseHeader
 from meganode.store import fairness
 from meganode.store.applier import Applier
-from meganode.store.journal.changes import ROOT_ID, Changes
+from meganode.store.journal._changes import Changes
+from meganode.store.journal.batch import ROOT_ID
 from meganode.store.mvcc import replies
 from meganode.store.mvcc.quota import Quota
 from meganode.store.mvcc.retention import HELD_BUDGETS

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from meganode.etcd.etcd_pb2 import RangeResponse
-from meganode.store.journal.changes import split_batch
+from meganode.store.journal.batch import split_batch
 from meganode.store.journal.frames import CorruptionError, FrameReader, Magic
 
 _SEGMENTS = "journal-*[0-9]"

@@ -13,7 +13,7 @@ cdef extern from "<limits.h>":
 
 
 cdef class Appender:
-    cdef readonly int error
+    cdef int _error
     cdef tuple _parts  # keeps what `_vectors` point into
     cdef iovec* _vectors
     cdef size_t _count
@@ -23,7 +23,7 @@ cdef class Appender:
     def __dealloc__(self):
         PyMem_Free(self._vectors)
 
-    def prepare(self, int file, tuple parts not None, bint sync):
+    def start(self, int requests, int file, tuple parts not None, bint sync):
         cdef iovec* vectors = <iovec*>PyMem_Realloc(self._vectors, len(parts) * sizeof(iovec))
         cdef bytes part
         if vectors == NULL:
@@ -33,6 +33,13 @@ cdef class Appender:
         for part in parts:
             vectors[self._count] = iovec(<char*>part, len(part))
             self._count += 1
+        write(requests, b".", 1)  # The pipe is empty, so this neither blocks nor fails.
+
+    def finish(self, int replies):
+        cdef char token
+        read(replies, &token, 1)
+        self._parts = None
+        return self._error
 
     def serve(self, int requests, int replies):
         cdef char token
@@ -41,7 +48,7 @@ cdef class Appender:
             while True:
                 received = read(requests, &token, 1)
                 if received == 1:
-                    self.error = _append(self._file, self._vectors, self._count, self._sync)
+                    self._error = _append(self._file, self._vectors, self._count, self._sync)
                     write(replies, &token, 1)
                 elif received == 0 or errno != EINTR:
                     break

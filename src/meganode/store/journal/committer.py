@@ -10,7 +10,8 @@ from meganode.etcd.errors import EtcdError
 from meganode.runtime.clock import Clock
 from meganode.store.formats_pb2 import BatchHeader
 from meganode.store.journal import Journal
-from meganode.store.journal.changes import HEADER_SIZE, ROOT_ID, Changes
+from meganode.store.journal._changes import Changes
+from meganode.store.journal.batch import HEADER_SIZE, ROOT_ID
 from meganode.store.journal.frames import FIRST_VERSION, version_for
 
 T = TypeVar("T")
@@ -121,21 +122,35 @@ class Committer:
         if self._failure:
             raise self._failure
         records, sealed = self._seal()
-        captured = capture()
-        self._append_started = self._clock.monotonic()
+        captured, header, encoded = capture(), self._header, self._header.SerializeToString()
+        sync, version = not self._all[ROOT_ID].metadata.buffered, FIRST_VERSION
+        if encoded:
+            self._header, version = BatchHeader(), version_for(has_tenants=bool(header.tenants))
+            # Even in buffered mode the metadata must be on the disk before anyone relies on it.
+            sync = sync or _changes_metadata(header)
+        self._append_started = started = self._clock.monotonic()
         try:
-            await self._append(records)
+            if encoded or records:
+                head = HEADER_SIZE.pack(len(encoded)) + encoded
+                await self._journal.append(head, *records, sync=sync, version=version)
+            else:
+                await self._journal.confirm()
         except OSError as error:
             self._failure = self._failure or JournalFailure(error)
         except asyncio.CancelledError:
             self._failure = self._failure or JournalFailure(InterruptedError("a write was interrupted"))
             raise
         finally:
-            took_s, self._append_started = self.waited_s, None
+            self._append_started = None
             if self._failure:
                 self.abandon()
         if self._failure:
             raise self._failure
+        took_s = self._clock.monotonic() - started
+        if sync and (encoded or records):
+            self.on_synced(took_s)
+        if encoded and any(each.deleted for each in header.tenants):
+            self.on_deleted(self._journal.position)
         for changes in sealed:
             changes.release(self._journal.is_shared, took_s)
         return captured
@@ -152,23 +167,6 @@ class Committer:
             else:
                 self._all.pop(keyspace_id, None)
         return records, sealed
-
-    async def _append(self, records: list[bytes]) -> None:
-        header, encoded = self._header, self._header.SerializeToString()
-        if not (encoded or records):
-            await self._journal.confirm()
-            return
-        sync, version = not self._all[ROOT_ID].metadata.buffered, FIRST_VERSION
-        if encoded:
-            self._header, version = BatchHeader(), version_for(has_tenants=bool(header.tenants))
-            # Even in buffered mode the metadata must be on the disk before anyone relies on it.
-            sync = sync or _changes_metadata(header)
-        head = HEADER_SIZE.pack(len(encoded)) + encoded
-        await self._journal.append(head, *records, sync=sync, version=version)
-        if sync:
-            self.on_synced(self.waited_s)
-        if encoded and any(each.deleted for each in header.tenants):
-            self.on_deleted(self._journal.position)
 
     def _fail(self, cause: OSError) -> JournalFailure:
         self._failure = self._failure or JournalFailure(cause)

@@ -5,7 +5,7 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar, TypeVarTuple
 
@@ -46,7 +46,7 @@ class Files(BlockingFiles, Protocol):
 
 
 class File(Output, Protocol):
-    async def append(self, *parts: bytes, sync: bool) -> None: ...
+    def append(self, *parts: bytes, sync: bool) -> Awaitable[None]: ...
     def truncate(self, size: int) -> None: ...
     def evict(self) -> None:
         """Lets the system drop what is already on the disk from its cache."""
@@ -175,9 +175,8 @@ class _RealFile:
         self._descriptor = descriptor
         self._directory = directory
 
-    async def append(self, *parts: bytes, sync: bool) -> None:
-        if error := await self._directory.append_thread().start(self._descriptor, parts, sync):
-            raise OSError(error, os.strerror(error))
+    def append(self, *parts: bytes, sync: bool) -> Awaitable[None]:
+        return self._directory.append_thread().start(self._descriptor, parts, sync)
 
     def write(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -203,7 +202,7 @@ class _AppendThread:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._appender = Appender()
-        self._finished: asyncio.Future[int] = self._loop.create_future()
+        self._finished: asyncio.Future[None] = self._loop.create_future()
         requests, self._requests = os.pipe()
         self._replies, replies = os.pipe()
         self._thread_ends = requests, replies
@@ -211,10 +210,9 @@ class _AppendThread:
         self._thread.start()
         self._loop.add_reader(self._replies, self._on_reply)
 
-    def start(self, descriptor: int, parts: tuple[bytes, ...], sync: bool) -> asyncio.Future[int]:
+    def start(self, descriptor: int, parts: tuple[bytes, ...], sync: bool) -> asyncio.Future[None]:
         self._finished = self._loop.create_future()
-        self._appender.prepare(descriptor, parts, sync)
-        os.write(self._requests, b".")
+        self._appender.start(self._requests, descriptor, parts, sync)
         return self._finished
 
     def stop(self) -> None:
@@ -225,6 +223,10 @@ class _AppendThread:
             os.close(descriptor)
 
     def _on_reply(self) -> None:
-        os.read(self._replies, 1)
-        if not self._finished.done():
-            self._finished.set_result(self._appender.error)
+        error = self._appender.finish(self._replies)
+        if self._finished.done():
+            return
+        if error:
+            self._finished.set_exception(OSError(error, os.strerror(error)))
+        else:
+            self._finished.set_result(None)

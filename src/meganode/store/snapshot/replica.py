@@ -5,7 +5,7 @@ from random import Random
 
 from meganode.runtime.clock import Clock
 from meganode.store.formats_pb2 import BatchHeader, Manifest, Metadata, TenantChange
-from meganode.store.journal.changes import ROOT_ID
+from meganode.store.journal.batch import ROOT_ID
 from meganode.store.journal.disk import Files
 from meganode.store.journal.frames import CorruptionError
 from meganode.store.mvcc._keyspace import Keyspace

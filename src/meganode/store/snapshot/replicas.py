@@ -7,7 +7,7 @@ from meganode.errors import MeganodeError
 from meganode.runtime.clock import Clock
 from meganode.store.formats_pb2 import Manifest, Metadata, TenantChange
 from meganode.store.journal import Journal
-from meganode.store.journal.changes import split_batch, tenants_parts
+from meganode.store.journal.batch import split_batch, tenants_parts
 from meganode.store.journal.disk import Files
 from meganode.store.journal.frames import CorruptionError
 from meganode.store.settings import Settings, Tenancy
