@@ -21,6 +21,7 @@ DIRECTORY = ".control"
 REPORT, UNFINISHED = "report", "unfinished"
 _RUNNING = "running.json"
 _ANSWER = ".answer"
+_DONE, _FAILED = b"+", b"-"  # an answer's first byte
 _POLL_INTERVAL_S = 0.05
 _ANSWER_TIMEOUT_S = 60
 # How long an answer may wait for the fleet to count what happened before the question.
@@ -93,7 +94,10 @@ def ask(directory: Path, question: str, check_alive: Callable[[], None]) -> byte
             if time.monotonic() > deadline:
                 raise MeganodeError(f"the cluster in {directory} did not answer in {_ANSWER_TIMEOUT_S} s")
             time.sleep(_POLL_INTERVAL_S)
-        return answer.read_bytes()
+        given = answer.read_bytes()
+        if given.startswith(_FAILED):
+            raise MeganodeError(f"the cluster in {directory} could not answer: {given[1:].decode()}")
+        return given[1:]
     finally:
         asked.unlink(missing_ok=True)
         answer.unlink(missing_ok=True)
@@ -108,6 +112,13 @@ def answer(directory: Path, counted_at: float, answers: Mapping[str, Callable[[]
             with suppress(FileNotFoundError):  # Whoever asked has given up.
                 if (question := path.suffix[1:]) in answers and path.stat().st_mtime < asked_by:
                     if question not in given:
-                        given[question] = answers[question]()
+                        given[question] = _outcome(answers[question])
                     path.unlink()
                     write_private(path.with_suffix(_ANSWER), given[question])
+
+
+def _outcome(work: Callable[[], bytes]) -> bytes:
+    try:
+        return _DONE + work()
+    except (OSError, MeganodeError) as error:
+        return _FAILED + str(error).encode(errors="replace")
