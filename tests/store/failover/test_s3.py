@@ -1,6 +1,7 @@
 """Snapshots in MinIO at real sizes, and with a server that is frozen or dead."""
 
 import os
+import re
 from random import Random
 
 import obstore
@@ -16,6 +17,7 @@ from tests.support.loops import on_uvloop
 from tests.support.store import servers
 from tests.support.store.engines import S3
 from tests.support.store.group import StoreGroup
+from tests.support.store.tenants import Tenants
 
 pytestmark = pytest.mark.slow
 
@@ -130,6 +132,25 @@ def test_members_load_an_import_and_a_snapshot_of_several_parts(etcd, s3, url, t
         first.kill()
         second.start()
         assert contents(second) == before
+
+
+def test_a_new_member_loads_each_tenant_from_a_snapshot(etcd, s3, url, tmp_path):
+    tenants, where = Tenants(tmp_path, "a", "b", "idle"), {"snapshots": url, "environment": s3.environment}
+    group = tenants.group(etcd, "--snapshot-bytes=10MB", members=2, election_timeout_s=2, **where)
+    first, second = group.members
+    with group.unstarted(), tenants.clients(first) as connect:
+        first.start()
+        clients = {name: connect(name) for name in ("a", "b", "idle")}
+        clients["b"].put(b"/registry/pods/default/0", b"of b")
+        for number in range(12):
+            clients["a"].put(b"/registry/pods/default/%d" % number, Random(number).randbytes(10**6))
+        eventually(lambda: group.check() or sum(objects(url).values()) > 9 * 10**6)
+        eventually(lambda: re.search(r"\nmeganode_store_snapshots_total [1-9]", tenants.metrics(first)))
+        before = {name: client.records() for name, client in clients.items()}
+        assert [len(each) for each in before.values()] == [12, 1, 0]
+        first.kill()
+        second.start()
+        assert {name: connect(name, second.address).records() for name in before} == before
 
 
 def test_a_member_that_starts_while_s3_is_frozen_is_ready_only_once_it_thaws(etcd, s3, url, tmp_path):
