@@ -1,23 +1,7 @@
+from meganode.rpc._budget cimport Budget
 from meganode.rpc._call cimport Call, Handler
+from meganode.rpc._meter cimport Meter, Traffic
 from meganode.rpc._session cimport Session
-
-
-cdef class Budget:
-    cdef readonly Py_ssize_t large_bytes, unread_bytes
-
-
-cdef class Traffic:
-    cdef readonly size_t requests, request_bytes, response_bytes
-    cdef readonly int status
-    cdef public object on_end
-
-
-cdef class Meter:
-    cdef readonly Traffic bulk
-    cdef bytes _bulk_header
-    cdef object _observe
-
-    cdef Traffic traffic_of(self, Request request)
 
 
 cdef class HttpSession(Session):
@@ -33,7 +17,6 @@ cdef class HttpSession(Session):
     cdef Py_ssize_t charged_unread_bytes
 
     cdef int begin_http1(self) except -1
-    cdef Request new_http2_request(self)
     cdef int charge_unread(self) except -1
     cpdef size_t queued_bytes(self)
 

@@ -1,27 +1,10 @@
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from meganode.rpc._call import Call, Handler
 from meganode.rpc._session import Session
 from meganode.rpc.http_server import Headers, HttpLimits
 
 _Peer_co = TypeVar("_Peer_co", covariant=True)
-
-class Budget:
-    large_bytes: int
-    unread_bytes: int
-    def __init__(self, limits: HttpLimits) -> None: ...
-
-class Traffic:
-    requests: int
-    request_bytes: int
-    response_bytes: int
-    status: int  # 0 until a response has started
-    on_end: Callable[[], None] | None
-
-class Meter:
-    bulk: Traffic
-    def __init__(self, bulk_header: bytes, observe: Callable[[Request[Any], Traffic], None]) -> None: ...
 
 class HttpSession(Session):
     limits: HttpLimits
@@ -32,7 +15,6 @@ class HttpSession(Session):
     def set_reading(self, is_reading: bool) -> None: ...
     def close(self) -> None: ...
     def close_output(self) -> None: ...
-    def new_http1_request(self) -> Request[Any]: ...
 
 class Request(Call, Generic[_Peer_co]):
     method: bytes

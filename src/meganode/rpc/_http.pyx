@@ -16,89 +16,13 @@ In HTTP/1.1, `switch_protocols` may take the place of `start`. The connection th
 
 import logging
 
-cimport cython
-from libc.string cimport memchr, memcpy
-
-from meganode.rpc._nghttp2 cimport NGHTTP2_CANCEL, NGHTTP2_NO_ERROR, nghttp2_nv
-from meganode.rpc._session cimport *
-from meganode.rpc._stream cimport *
+from meganode.rpc._budget cimport SMALL_BYTES
+from meganode.rpc._session cimport Session
+from meganode.rpc._stream cimport CODE_RESOURCE_EXHAUSTED, WRITABLE_BYTES
 
 from meganode.rpc.status import RpcError
 
-cdef extern from "string.h":
-    void* memmem(const void* text, size_t text_size, const void* piece, size_t piece_size)
-
-cdef enum:
-    RESPONSE_HEADERS_MAX = 64
-    # A request may hold this much whatever is left of the budget, so large ones starve no small one.
-    SMALL_BYTES = 8192
-
 cdef object log = logging.getLogger("meganode.rpc")
-
-
-@cython.final
-cdef class Budget:
-    """What is left of the limits that a server's connections share."""
-
-    def __init__(self, limits):
-        self.large_bytes, self.unread_bytes = limits.large_bytes, limits.unread_bytes
-
-
-@cython.final
-@cython.internal
-cdef class Charge:
-    """What one request has taken from a budget, which its connection may have left since."""
-
-    cdef Budget budget
-    cdef size_t held_bytes, charged_bytes
-
-    def __init__(self, Budget budget):
-        self.budget = budget
-
-    cdef bint add(self, size_t size, size_t held_elsewhere) noexcept:
-        if held_elsewhere + self.held_bytes + size > SMALL_BYTES:
-            if self.budget.large_bytes < <Py_ssize_t>size:
-                return False
-            self.budget.large_bytes -= size
-            self.charged_bytes += size
-        self.held_bytes += size
-        return True
-
-    cdef void refund(self) noexcept:
-        self.budget.large_bytes += self.charged_bytes
-        self.charged_bytes = 0
-
-
-@cython.final
-cdef class Traffic:
-    """The bytes of one request's bodies, or of many. `on_end` is called when a request has closed."""
-
-
-@cython.final
-cdef class Meter:
-    """Counts a server's requests.
-
-    Those with `bulk_header`, a `name:value`, only add to `bulk`, and run no Python. `observe(request, traffic)`
-    gets each other request once, before it is served or refused.
-    """
-
-    def __init__(self, bytes bulk_header not None, observe):
-        self.bulk, self._bulk_header, self._observe = Traffic(), b"\n" + bulk_header, observe
-
-    cdef Traffic traffic_of(self, Request request):
-        cdef bytes headers = request.headers or b"", wanted = self._bulk_header
-        cdef const char* found = <const char*>memmem(
-            <const char*>headers, len(headers), <const char*>wanted, len(wanted)
-        )
-        # A bytes object ends with a NUL, which no header holds.
-        if found != NULL and found[len(wanted)] in b"\n\0":
-            return self.bulk
-        cdef Traffic traffic = Traffic.__new__(Traffic)
-        try:
-            self._observe(request, traffic)
-        except Exception:
-            log.exception("cannot count a request")
-        return traffic
 
 
 cdef class HttpSession(Session):
@@ -156,24 +80,12 @@ cdef class HttpSession(Session):
             return self.totals.queued
         return self.unsent_bytes + (self.transport.get_write_buffer_size() if self.blocked else 0)
 
-    cdef Request new_http2_request(self):
-        cdef Request request = Http2Request.__new__(Http2Request)
-        request.connection, request.peer = self, self.peer
-        self.set_deadline(request, monotonic() + self.request_timeout_s)
-        return request
-
     # The rest is for `http1.Http1Protocol`.
 
     cdef int begin_http1(self) except -1:
         self.unsent = []
         self.http1 = self.server.begin_http1(self)
         return 0
-
-    def new_http1_request(self):
-        cdef Request request = Http1Request.__new__(Http1Request)
-        request.connection, request.peer = self, self.peer
-        request.method = request.target = request.headers = request.body = b""
-        return request
 
     def enqueue(self, bytes data not None):
         self.unsent.append(data)
@@ -356,7 +268,7 @@ cdef class Request(Call):
 
     cdef int begin_counting(self) except -1:
         if self.connection.meter is not None and self.traffic is None:
-            self.traffic = self.connection.meter.traffic_of(self)
+            self.traffic = self.connection.meter.traffic_of(self, self.headers or b"")
             self.traffic.requests += 1
             self.traffic.request_bytes += 0 if self.body is None else len(self.body)
         return 0
@@ -393,7 +305,7 @@ cdef class Request(Call):
         log.error("cannot answer %r %r", self.method, self.target, exc_info=error)
         return self.refuse(500)
 
-    # What each protocol implements
+    # What `_http1_request` and `_http2_request` implement
 
     cdef int set_timeout(self, seconds) except -1:
         raise NotImplementedError
@@ -412,201 +324,3 @@ cdef class Request(Call):
 
     cdef int send_reset(self) except -1:
         raise NotImplementedError
-
-
-@cython.final
-@cython.internal
-cdef class Http1Request(Request):
-    cdef Charge charge
-
-    def hold(self, size_t size):
-        """Whether there is room for this much more of the body."""
-        if self.charge is None:
-            self.charge = Charge(self.connection.budget)
-        return self.charge.add(size, 0)
-
-    cpdef int mark_closed(self) except -1:
-        if self.charge is not None:
-            self.charge.refund()
-        return Request.mark_closed(self)
-
-    cpdef size_t queued_bytes(self):
-        return 0 if self.closed else self.connection.queued_bytes()
-
-    cdef int set_timeout(self, seconds) except -1:
-        self.connection.close_after(seconds)
-        return 0
-
-    cdef int send_whole(self, int status, tuple headers, bytes body) except -1:
-        self.send_head(status, (*headers, (b"content-length", b"%d" % len(body))))
-        if self.method != b"HEAD":
-            self.count_response(0, len(body))
-            self.send_chunk(body)
-        return self.send_end()
-
-    cdef int send_head(self, int status, tuple headers) except -1:
-        self.connection.http1.send_head(status, headers)
-        return 0
-
-    cdef int send_chunk(self, bytes chunk) except -1:
-        self.connection.http1.send_chunk(chunk)
-        return 0
-
-    cdef int send_end(self) except -1:
-        self.connection.http1.send_end()
-        return 0
-
-    cdef int send_reset(self) except -1:
-        return self.connection.abort(None)
-
-
-@cython.final
-@cython.internal
-cdef class Http2Request(Request):
-    """The headers, and then the body, gather in `_partial`."""
-
-    cdef size_t header_bytes, small_bytes
-    cdef Charge charge  # None while the request is small
-    cdef bint is_reset
-    cdef bint is_lingering  # the whole response has left, and the client's half is still open
-
-    # Writing
-
-    cdef int set_timeout(self, seconds) except -1:
-        self._deadline = 0
-        return self.connection.set_deadline(self, monotonic() + seconds) if seconds else 0
-
-    cdef int send_whole(self, int status, tuple headers, bytes body) except -1:
-        if len(headers) > RESPONSE_HEADERS_MAX or not self.hold(len(body)):
-            status, headers, body = 503, (), b""
-            self.count_response(status, 0)
-        self._discard()
-        if self.method != b"HEAD":
-            self.count_response(0, len(body))
-            self._queue_bytes(body)
-        if self._queued > INTERLEAVE_BYTES:
-            self.connection.interleave(self)
-        self._ending = True
-        return self.submit(status, headers, b"%d" % len(body))
-
-    cdef int send_head(self, int status, tuple headers) except -1:
-        if len(headers) > RESPONSE_HEADERS_MAX:
-            raise ValueError(f"a response may have {RESPONSE_HEADERS_MAX} headers, not {len(headers)}")
-        self.connection.interleave(self)
-        return self.submit(status, headers, None)
-
-    cdef int submit(self, int status, tuple headers, bytes length) except -1:
-        cdef nghttp2_nv[RESPONSE_HEADERS_MAX + 2] array
-        cdef size_t count = 1
-        cdef bytes name, value, status_text = b"%d" % status
-        array[0] = copied_header(b":status", status_text)
-        if length is not None:
-            array[1] = copied_header(b"content-length", length)
-            count = 2
-        for name, value in headers:
-            array[count] = copied_header(name, value)
-            count += 1
-        return self.connection.submit_response(self, array, count, length is None or self._queued > 0)
-
-    cdef int send_chunk(self, bytes chunk) except -1:
-        self._queue_bytes(chunk)
-        return self.connection.resume(self)
-
-    cdef int send_end(self) except -1:
-        self._ending = True
-        return self.connection.resume(self)
-
-    cdef int send_reset(self) except -1:
-        self.is_reset = True
-        self.set_timeout(self.connection.request_timeout_s)
-        return self.connection.reset(self, NGHTTP2_NO_ERROR if self.is_lingering else NGHTTP2_CANCEL)
-
-    cdef int _on_frame_sent(self, bint last) except -1:
-        # HTTP/2 allows a reset at once, but curl then drops the response. So the client gets time to end its
-        # half. What it still sends is discarded, and is bounded by the stream's window, which no longer grows.
-        if last and not self._peer_ended:
-            self.is_lingering = True
-            if self.charge is not None:
-                self.charge.refund()
-            self.set_timeout(self.connection.limits.linger_timeout_s)
-        return 0
-
-    cdef int _abort(self, int code, str message) except -1:
-        if self.is_reset:
-            # Even the reset has not left, so the stream would never give back what it holds.
-            return self.connection.abort("it does not read its responses")
-        self.mark_closed()
-        return self.send_reset()
-
-    cdef int _on_detached(self, unsigned int error_code, str reason) except -1:
-        if self.charge is not None:
-            self.charge.refund()
-        return self.mark_closed()
-
-    # Reading
-
-    cdef bint hold(self, size_t size) except -1:
-        if self.charge is None:
-            if self.small_bytes + size <= SMALL_BYTES:
-                self.small_bytes += size
-                return True
-            self.charge = Charge(self.connection.budget)
-        return self.charge.add(size, self.small_bytes)
-
-    cdef unsigned char* gather(self, size_t size) except NULL:
-        cdef unsigned char* room = buffer_extend(&self._partial, size)
-        self._totals.buffered += size
-        return room
-
-    cdef bytes take_gathered(self):
-        cdef bytes gathered = self._partial.data[:self._partial.size] if self._partial.size else b""
-        self._totals.buffered -= self._partial.size
-        self._partial.size = 0
-        return gathered
-
-    cdef int _on_header(self, const unsigned char* name, size_t name_size,
-                        const unsigned char* value, size_t value_size) except -1:
-        cdef unsigned char* line
-        if self.headers is not None:
-            return 0
-        self.header_bytes += name_size + value_size + HEADER_OVERHEAD_BYTES
-        if self.header_bytes > self.connection.header_bytes_max:
-            return self.refuse(431)
-        if not self.hold(name_size + value_size):
-            return self.refuse(429)
-        # nghttp2 has refused these already. One that got through would forge a header.
-        if memchr(name, c'\n', name_size) or memchr(value, c'\n', value_size):
-            return self.refuse(400)
-        if equals(name, name_size, ":path"):
-            self.target = value[:value_size]
-        elif equals(name, name_size, ":method"):
-            self.method = value[:value_size]
-        elif name[0] != c':' and not equals(name, name_size, "content-length"):
-            line = self.gather(name_size + value_size + 2)
-            line[0], line[1 + name_size] = c'\n', c':'
-            memcpy(line + 1, name, name_size)
-            memcpy(line + 2 + name_size, value, value_size)
-        return 0
-
-    cdef int _on_headers_end(self) except -1:
-        if self.headers is None:
-            self.headers = self.take_gathered()
-        return self.refuse(400) if self.target is None else 0
-
-    cdef int _on_data(self, const unsigned char* data, size_t size) except -1:
-        if not self.connection.gathers_bodies:
-            self.deliver_body(data[:size])
-            return 0 if self.closed else self.connection.consume(self, size)
-        if self._partial.size + size > self.connection.body_bytes_max:
-            return self.refuse(413)
-        if not self.hold(size):
-            return self.refuse(429)
-        memcpy(self.gather(size), data, size)
-        return 0
-
-    cdef int _on_peer_end(self) except -1:
-        if not self.connection.gathers_bodies:
-            return self.deliver_body(None)
-        self.body = self.take_gathered()
-        self._discard()
-        return self.dispatch()

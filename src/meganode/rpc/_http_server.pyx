@@ -2,7 +2,9 @@
 
 cimport cython
 
-from meganode.rpc._http cimport Budget, HttpSession
+from meganode.rpc._budget cimport Budget
+from meganode.rpc._http cimport HttpSession
+from meganode.rpc._http2_request cimport new_http2_request
 from meganode.rpc._session cimport *
 from meganode.rpc._stream cimport Stream
 
@@ -67,4 +69,4 @@ cdef class HttpConnection(HttpSession):
     cdef Stream accept_stream(self):
         if self.is_anonymous:
             self.close_after(self.limits.idle_timeout_s)
-        return self.new_http2_request()
+        return new_http2_request(self)

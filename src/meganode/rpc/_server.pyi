@@ -1,8 +1,7 @@
 import ssl
 
 from meganode.rpc._call import Handler
-from meganode.rpc._http import HttpSession
-from meganode.rpc._share import Share
+from meganode.rpc._turns import TurnTakingSession
 from meganode.rpc.server import Server
 
 class Route:
@@ -12,8 +11,6 @@ class Route:
     @property
     def handled(self) -> list[int]: ...
 
-class ServerConnection(HttpSession):
+class ServerConnection(TurnTakingSession):
     routes: tuple[Route, ...]
     def __init__(self, server: Server, context: ssl.SSLContext | None) -> None: ...
-    def join(self, share: Share) -> None:
-        """From now on, all its work is done in this share's turns."""

@@ -1,7 +1,6 @@
 """The server's side of a connection: routes each stream to its handler and writes the answers."""
 
 import logging
-from collections import deque
 from urllib.parse import quote
 
 cimport cython
@@ -9,22 +8,19 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcmp
 
 from meganode.rpc._call cimport Call, Handler
-from meganode.rpc._http cimport HttpSession, Request
+from meganode.rpc._http cimport Request
+from meganode.rpc._http2_request cimport new_http2_request
 from meganode.rpc._nghttp2 cimport NGHTTP2_CANCEL, NGHTTP2_NO_ERROR, nghttp2_nv
 from meganode.rpc._session cimport *
-from meganode.rpc._share cimport REQUEST_OVERHEAD_BYTES, Share
+from meganode.rpc._share cimport Share
 from meganode.rpc._stream cimport *
+from meganode.rpc._turns cimport TurnTakingSession
 
 from meganode.rpc.status import RpcError
 
 cdef enum:
     STREAM_WINDOW_BYTES = 1 << 22
     STATUS_MESSAGE_CHARACTERS_MAX = 1024
-    # With a share, input is parsed this much at a time, and the socket is left alone while so much waits.
-    PIECE_BYTES = 16 << 10
-    UNPARSED_BYTES_MAX = 64 << 10
-    # Parsing goes on past requests that must wait, so that PINGs and cancellations are still heard.
-    HELD_BYTES_MAX = 1 << 20
 
 cdef object log = logging.getLogger("meganode.rpc")
 cdef bytes PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -55,21 +51,15 @@ cdef class Route:
 
 
 @cython.final
-cdef class ServerConnection(HttpSession):
+cdef class ServerConnection(TurnTakingSession):
     cdef public tuple routes
     cdef Route recent_route
     cdef size_t request_bytes_max, buffered_bytes_max, queued_bytes_max
     cdef bytes first_bytes  # until they show which protocol the client speaks
     cdef double read_time  # 0 until a call in this read needs it
-    # The rest is for a connection that takes turns.
-    cdef Share share
-    cdef object unparsed  # what the socket gave, from `unparsed_offset` in the first piece
-    cdef object held  # calls with their messages, or None for the end of them
-    cdef size_t unparsed_offset, unparsed_bytes, held_bytes, shared_bytes
-    cdef bint is_waiting, is_serving, is_writing, is_socket_paused
 
     def __init__(self, server, context):
-        HttpSession.__init__(self, server, context, server.http_limits)
+        TurnTakingSession.__init__(self, server, context, server.http_limits)
         self.routes = ()
         self.request_bytes_max = server.limits.request_bytes
         self.buffered_bytes_max = server.limits.buffered_request_bytes
@@ -79,17 +69,12 @@ cdef class ServerConnection(HttpSession):
     def connection_made(self, transport):
         timeout_s = self.server.limits.preface_timeout_s
         self.close_after(timeout_s, f"no request in {timeout_s:g} s")
-        HttpSession.connection_made(self, transport)
+        TurnTakingSession.connection_made(self, transport)
 
     cdef int on_ready(self) except -1:
         self.peer = self.server.admit(self, self.tls)
         self.routes = self.peer.all
         return 0
-
-    def connection_lost(self, error):
-        HttpSession.connection_lost(self, error)
-        self.leave()
-        self.unparsed = self.held = None
 
     cdef int on_settings(self) except -1:
         self.close_after(None)
@@ -98,7 +83,7 @@ cdef class ServerConnection(HttpSession):
     cdef int on_bytes(self, const unsigned char* data, size_t size) except -1:
         self.read_time = 0
         if self.h2 != NULL or self.http1 is not None:
-            return HttpSession.on_bytes(self, data, size)
+            return TurnTakingSession.on_bytes(self, data, size)
         cdef bytes received = self.first_bytes + data[:size]
         self.first_bytes = b""
         if received.startswith(PREFACE):
@@ -113,7 +98,7 @@ cdef class ServerConnection(HttpSession):
             return 0
         else:
             self.begin_http1()
-        return HttpSession.on_bytes(self, received, len(received))
+        return TurnTakingSession.on_bytes(self, received, len(received))
 
     cdef Stream accept_stream(self):
         cdef ServerCall call = ServerCall.__new__(ServerCall)
@@ -130,148 +115,10 @@ cdef class ServerConnection(HttpSession):
                 return route
         return None
 
-    # Taking turns
-
-    def join(self, Share share not None):
-        if self.ended or share is self.share:
-            return
-        self.leave()
-        self.share = share
-        if self.held is None:
-            self.unparsed, self.held = deque(), deque()
-        elif self.held_bytes:
-            share.hold(self._deliver_held)
-
-    cdef void leave(self) noexcept:
-        if self.share is not None:
-            self.share.queued_bytes -= self.shared_bytes
-        self.share, self.shared_bytes = None, 0
-
-    def data_received(self, bytes data):
-        if self.share is None:
-            return HttpSession.data_received(self, data)
-        if self.ended:
-            return
-        self.unparsed.append(data)
-        self.unparsed_bytes += len(data)
-        self.serve_or_wait()
-        if self.unparsed_bytes >= UNPARSED_BYTES_MAX and not self.ended:
-            self.is_socket_paused = True
-            self.transport.pause_reading()
-
-    cdef int on_flush(self) except -1:
-        if self.share is None or self.is_serving or self.ended:
-            return HttpSession.on_flush(self)
-        return self.serve_or_wait()
-
-    cdef int write(self, const unsigned char* data, size_t size) except -1:
-        """Returns whether the rest must wait for another turn."""
-        HttpSession.write(self, data, size)
-        self.is_writing = self.is_serving and not self.share.has_time()
-        return self.is_writing
-
-    cdef int serve_or_wait(self) except -1:
-        cdef Share share = self.share
-        if self.is_waiting or not share.begin_at_once():
-            self.count_bytes()
-            return self.wait_for_turn()
-        try:
-            return self.serve()
-        finally:
-            share.end()
-
-    cdef int wait_for_turn(self) except -1:
-        if not self.is_waiting:
-            self.is_waiting = True
-            self.share.call_soon(self._take_turn)
-        return 0
-
-    def _take_turn(self):
-        self.is_waiting = False
-        try:
-            if not self.ended:
-                self.serve()
-        except Exception:
-            self.abort("internal error")
-            raise
-
-    cdef int serve(self) except -1:
-        """Parses and then writes, for as long as the share allows, but always some of each."""
-        self.flush_due = True
-        while self.may_parse():
-            self.parse_piece()
-            # Replies that did not fit in the last turn come first, or they would pile up.
-            if self.is_writing or not self.share.has_time():
-                break
-        self.is_serving, self.is_writing = True, False
-        try:
-            self._flush_now()
-        finally:
-            self.is_serving = False
-        self.count_bytes()
-        if self.is_socket_paused and self.unparsed_bytes < UNPARSED_BYTES_MAX and not self.ended:
-            self.is_socket_paused = False
-            if not self.reading_paused:
-                self.transport.resume_reading()
-        return self.wait_for_turn() if self.may_parse() else 0
-
-    cdef bint may_parse(self) noexcept:
-        if self.ended or not self.unparsed_bytes or self.held_bytes >= HELD_BYTES_MAX:
-            return False
-        return not self.held_bytes or self.share.queued_bytes < self.share.queued_bytes_max
-
-    cdef int parse_piece(self) except -1:
-        cdef bytes first = self.unparsed[0]
-        cdef bytes piece = first[self.unparsed_offset : self.unparsed_offset + PIECE_BYTES]
-        self.unparsed_offset += len(piece)
-        self.unparsed_bytes -= len(piece)
-        if self.unparsed_offset == <size_t>len(first):
-            self.unparsed.popleft()
-            self.unparsed_offset = 0
-        return self.on_bytes(piece, len(piece)) if self.tls is None else self._decrypt(piece)
-
-    cdef int count_bytes(self) except -1:
-        cdef size_t own = self.queued_bytes() + self.totals.buffered + self.unparsed_bytes + self.held_bytes
-        self.share.queued_bytes += <Py_ssize_t>own - <Py_ssize_t>self.shared_bytes
-        self.shared_bytes = own
-        return 0
-
-    cdef bint is_share_full(self) except -1:
-        self.count_bytes()
-        return self.share.queued_bytes > self.share.queued_bytes_max
-
-    cdef int hold(self, ServerCall call, bytes message) except -1:
-        if not self.held_bytes:
-            self.share.hold(self._deliver_held)
-        self.held.append((call, message))
-        self.held_bytes += held_size(message)
-        return 0
-
-    def _deliver_held(self):
-        cdef ServerCall call
-        cdef bytes message
-        if self.ended:
-            return
-        while self.held_bytes:
-            call, message = self.held[0]
-            if not (call.closed or message is None or self.share.admit(len(message))):
-                self.share.hold(self._deliver_held)
-                break
-            self.held.popleft()
-            self.held_bytes -= held_size(message)
-            if call.closed:
-                continue
-            if message is None:
-                call.deliver_half_close()
-            else:
-                call.deliver(message, len(message))
-        self.count_bytes()
-        if self.may_parse():
-            self.wait_for_turn()
-
-
-cdef inline size_t held_size(bytes message) noexcept:
-    return REQUEST_OVERHEAD_BYTES + (0 if message is None else len(message))
+    cdef int deliver(self, Call call, bytes message) except -1:
+        if message is None:
+            return (<ServerCall>call).deliver_half_close()
+        return (<ServerCall>call).deliver(message, len(message))
 
 
 cdef double parse_timeout(const unsigned char* text, size_t size) noexcept:
@@ -477,7 +324,7 @@ cdef class ServerCall(Call):
 
     cdef int serve_as_http(self) except -1:
         """gRPC's speed leaves no time to keep every header, so the request has only Origin, with no value."""
-        cdef Request request = self.connection.new_http2_request()
+        cdef Request request = new_http2_request(self.connection)
         request.method = b"POST" if self.is_post else self.other_method or b""
         request.target = (self.unrouted_path or b"") if self.route is None else self.route.path
         request.headers, request.body = b"\norigin:" if self.has_origin else b"", b""

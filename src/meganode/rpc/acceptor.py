@@ -10,7 +10,8 @@ from pathlib import Path
 
 from meganode.errors import MeganodeError
 from meganode.rpc import _sockets, urls
-from meganode.rpc._http import HttpSession, Meter
+from meganode.rpc._http import HttpSession
+from meganode.rpc._meter import Meter
 from meganode.rpc._session import Session
 from meganode.rpc.http1 import Http1Protocol
 from meganode.rpc.watchdog import Watchdog

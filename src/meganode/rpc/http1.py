@@ -6,6 +6,7 @@ from http.client import responses
 import h11
 
 from meganode.rpc._http import HttpSession
+from meganode.rpc._http1_request import new_http1_request
 
 _READING = (h11.IDLE, h11.SEND_BODY)
 _FRAMING = (b"content-length", b"transfer-encoding")
@@ -19,7 +20,7 @@ class Http1Protocol:
         self._parser = h11.Connection(h11.SERVER, self._limits.header_bytes)
         self._input, self._body = bytearray(), bytearray()
         self._is_upgraded = self._has_body = False
-        self.request = connection.new_http1_request()
+        self.request = new_http1_request(connection)
 
     def receive(self, data: bytes) -> None:
         if self._is_upgraded:
@@ -99,7 +100,7 @@ class Http1Protocol:
             if parser.our_state is not h11.DONE or self._connection.queued_bytes():
                 return False
             parser.start_next_cycle()
-            self.request = self._connection.new_http1_request()
+            self.request = new_http1_request(self._connection)
         match event := parser.next_event():
             case h11.Request():
                 self._on_head(event)

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from meganode.rpc._http import Budget, Meter, Request, Traffic
+from meganode.rpc._budget import Budget
+from meganode.rpc._http import Request
 from meganode.rpc._http_server import HttpConnection
+from meganode.rpc._meter import Meter, Traffic
 from meganode.rpc.acceptor import Acceptor
 from meganode.runtime.clock import REAL_CLOCK, Clock
 

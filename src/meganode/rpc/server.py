@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 
+from meganode.rpc._budget import Budget
 from meganode.rpc._call import Call, Handler
-from meganode.rpc._http import Budget, Request
+from meganode.rpc._http import Request
 from meganode.rpc._server import Route, ServerConnection
 from meganode.rpc._share import Share
 from meganode.rpc.acceptor import Acceptor

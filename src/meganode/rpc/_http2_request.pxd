@@ -1,0 +1,4 @@
+from meganode.rpc._http cimport HttpSession, Request
+
+
+cdef Request new_http2_request(HttpSession connection)
