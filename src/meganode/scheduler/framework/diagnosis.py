@@ -21,7 +21,8 @@ from meganode.scheduler.framework.tally import (
     count_refusals,
     shortage_refusal,
 )
-from meganode.scheduler.kernels.node_search import NO_VICTIMS, NodeSearch
+from meganode.scheduler.kernels.node_filter import NO_VICTIMS
+from meganode.scheduler.kernels.node_search import NodeSearch
 from meganode.scheduler.kernels.resources import BEYOND_ALLOCATABLE
 
 NO_VICTIMS_REASON = "No preemption victims found for incoming pod"

@@ -19,7 +19,7 @@ from meganode.scheduler.kernels.resources import BEYOND_ALLOCATABLE, ResourceSco
 from meganode.scheduler.kernels.scorer import Check, Scorer
 
 Outcome = tuple[int, int, int]
-"""The index of the first node check that fails, and then the two numbers of `NodeSearch.filter`."""
+"""The index of the first node check that fails, and then the two numbers of `NodeFilter.filter`."""
 
 
 class Refusal(NamedTuple):

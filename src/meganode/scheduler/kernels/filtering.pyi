@@ -17,7 +17,7 @@ def copy_evicted(copy: NodeIndex, cache: Cache[Any], rows: NDArray[np.int32], pr
     """Copies rows as they would be without their pods below a priority. One that has none gets no node."""
 
 class Outcomes:
-    """Counts nodes by (their group's kind, first failing check, shortages). See `NodeSearch.filter`."""
+    """Counts nodes by (their group's kind, first failing check, shortages). See `NodeFilter.filter`."""
 
     def __init__(self, resources: ResourceScorer, scorer: Scorer, kinds: NDArray[np.int32]) -> None:
         """The scorer has checks alone, and serves no search. `kinds` has any number for each group."""
