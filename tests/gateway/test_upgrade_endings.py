@@ -1,10 +1,7 @@
 """An upgraded connection ends while every buffer on its way is full, as when an exec has a slow reader."""
 
-import fcntl
 import socket
-import struct
-import termios
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pytest
 
@@ -17,9 +14,9 @@ from meganode.sandbox.pki.certificates import Authority
 from tests.gateway.test_proxy import UPGRADE, read_until
 from tests.rpc.service import http_serving
 from tests.support.kube.cluster import eventually
+from tests.support.rpc.endings import count_to_the_end, fill, fill_and_reset
 
 SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nconnection: Upgrade\r\nupgrade: echo\r\n\r\n"
-RECORD = bytes(1 << 14)
 
 
 @pytest.fixture(scope="module")
@@ -48,32 +45,6 @@ def upgraded(authority):
             front.run(proxy.close())
 
 
-def fill(sender):
-    """Sends until nothing more is taken, and says how much that was."""
-    sent = 0
-    sender.settimeout(0.3)
-    with suppress(TimeoutError):
-        while True:
-            sent += sender.send(RECORD)
-    sender.settimeout(60)
-    return sent
-
-
-def unacknowledged(sender):
-    return struct.unpack("i", fcntl.ioctl(sender, termios.TIOCOUTQ, bytes(4)))[0]
-
-
-def count_to_the_end(receiver, chatter=b""):
-    received = 0
-    with suppress(ConnectionError):
-        while data := receiver.recv(1 << 16):
-            received += len(data)
-            if chatter:
-                with suppress(OSError):
-                    receiver.send(chatter)
-    return received
-
-
 def test_all_that_the_server_wrote_before_closing_arrives(authority):
     with upgraded(authority) as (client, server):
         sent = fill(server)
@@ -84,9 +55,7 @@ def test_all_that_the_server_wrote_before_closing_arrives(authority):
 @pytest.mark.parametrize("chatter", [b"", b"ping"], ids=["quiet", "pinging"])
 def test_all_that_left_the_server_before_a_reset_arrives(authority, chatter):
     with upgraded(authority) as (client, server):
-        left = fill(server) - unacknowledged(server) - len(RECORD)
-        server.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        server.close()
+        left = fill_and_reset(server)
         assert count_to_the_end(client, chatter) >= left
 
 

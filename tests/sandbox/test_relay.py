@@ -16,6 +16,7 @@ from meganode.rpc.tls import client_context
 from meganode.sandbox import relay
 from meganode.sandbox.pki.certificates import Authority
 from tests.support.kube.fake_cluster import FakeCluster
+from tests.support.rpc.endings import count_to_the_end, fill, fill_and_reset
 
 LOGS, METRICS = "/containerLogs/shop/p/app", "/apis/metrics.k8s.io/v1beta1"
 
@@ -60,7 +61,7 @@ class Rig:
             server = Server(connect)
             context_for = partial(relay.certified_context, self.directory, [self.authority.certificate])
             with socket.create_server(("127.0.0.1", 0)) as listener:
-                self._address = listener.getsockname()
+                self.address = listener.getsockname()
                 serving = asyncio.create_task(relay.Relay(server, context_for).serve(listener))
                 try:
                     return await scenario()
@@ -74,7 +75,7 @@ class Rig:
         return uvloop.run(main())
 
     async def connect(self, target):
-        reader, writer = await asyncio.open_connection(*self._address)
+        reader, writer = await asyncio.open_connection(*self.address)
         self._writers.append(writer)
         writer.write(f"CONNECT {target} HTTP/1.1\r\n\r\n".encode())
         assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 200 OK\r\n\r\n"
@@ -163,3 +164,37 @@ def test_localhost_is_reached(rig):
             return await reader.read()
 
     assert rig.run(scenario) == b"HELLO\n"
+
+
+def relayed(rig, scenario):
+    """Calls it with the blocking sockets of kube-apiserver and of a real server."""
+
+    def connect():
+        with (
+            socket.create_server(("127.0.0.1", 0)) as listener,
+            socket.create_connection(rig.address, 60) as client,
+        ):
+            client.sendall(b"CONNECT localhost:%d HTTP/1.1\r\n\r\n" % listener.getsockname()[1])
+            assert client.recv(4096) == b"HTTP/1.1 200 OK\r\n\r\n"
+            with listener.accept()[0] as server:
+                scenario(client, server)
+
+    rig.run(partial(asyncio.to_thread, connect))
+
+
+@pytest.mark.parametrize("chatter", [b"", b"ping"], ids=["quiet", "pinging"])
+def test_all_that_left_a_real_server_before_a_reset_arrives(rig, chatter):
+    def scenario(client, server):
+        left = fill_and_reset(server)
+        assert count_to_the_end(client, chatter) >= left
+
+    relayed(rig, scenario)
+
+
+def test_all_that_kube_apiserver_wrote_before_closing_arrives(rig):
+    def scenario(client, server):
+        sent = fill(client)
+        client.close()
+        assert count_to_the_end(server) == sent
+
+    relayed(rig, scenario)

@@ -3,12 +3,13 @@
 import asyncio
 import socket
 import ssl
-from contextlib import suppress
 
 import h11
 
 from meganode.rpc._sockets import keep_alive
+from meganode.rpc.plain_socket import PlainSocket, connect, relay
 from meganode.rpc.proxy import Proxy
+from meganode.rpc.tls_socket import TlsSocket
 from meganode.rpc.urls import Url
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -29,7 +30,7 @@ async def open_streams(
     elif proxy is None:
         streams = await asyncio.open_connection(url.host, url.port)
     elif proxy.forwards(url):
-        return await _open_proxy(proxy)
+        return await open_streams(proxy.url, proxy.tls, proxy.server_name or proxy.url.host, None)
     else:
         streams = await asyncio.open_connection(sock=await open_tunnel(url, proxy))
     if tls and not streams[1].is_closing():
@@ -49,17 +50,25 @@ async def open_tunnel(url: Url, proxy: Proxy) -> socket.socket:
     """A socket whose other end is the server. The proxy resolves the server's name."""
     if proxy.is_socks:
         return await _open_socks(url, proxy)
-    reader, writer = await _open_proxy(proxy)
+    if proxy.tls:
+        far: PlainSocket = await TlsSocket.open(proxy.url, proxy.tls, proxy.server_name)
+    else:
+        far = PlainSocket(await connect(proxy.url))
     try:
-        await _ask_to_connect(reader, writer, url, proxy)
+        early_output = await _ask_to_connect(far, url, proxy)
         # Our HTTP/2 writes straight to a descriptor, which cannot be one that carries TLS to a proxy.
         ours, relayed = socket.socketpair()
-        relay = asyncio.create_task(_relay(await asyncio.open_connection(sock=relayed), (reader, writer)))
     except BaseException:
-        writer.transport.abort()
+        far.close()
         raise
-    _relays.add(relay)
-    relay.add_done_callback(_relays.discard)
+
+    def on_done(task: asyncio.Task[None]) -> None:
+        _relays.discard(task)
+        relayed.close()
+        far.close()
+
+    _relays.add(task := asyncio.create_task(relay(relayed, far, early_output)))
+    task.add_done_callback(on_done)
     return ours
 
 
@@ -76,10 +85,6 @@ async def next_event(http: h11.Connection, reader: asyncio.StreamReader) -> obje
         raise OSError("it was closed" if reader.at_eof() else f"HTTP/1.1 failed: {error}") from None
 
 
-async def _open_proxy(proxy: Proxy) -> Streams:
-    return await open_streams(proxy.url, proxy.tls, proxy.server_name or proxy.url.host, None)
-
-
 async def _open_socks(url: Url, proxy: Proxy) -> socket.socket:
     import python_socks
     from python_socks.async_.asyncio import Proxy as Socks
@@ -92,32 +97,20 @@ async def _open_socks(url: Url, proxy: Proxy) -> socket.socket:
         raise OSError(f"the proxy refused: {error}") from None
 
 
-async def _ask_to_connect(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, url: Url, proxy: Proxy
-) -> None:
+async def _ask_to_connect(far: PlainSocket, url: Url, proxy: Proxy) -> bytes:
+    """Returns what the server has said already, as one that speaks HTTP/2 without TLS may have."""
     http, authority = h11.Connection(h11.CLIENT, HEADER_BYTES_MAX), url.authority.encode()
     request = h11.Request(method="CONNECT", target=authority, headers=[(b"host", authority), *proxy.headers])
-    writer.write(http.send(request) + http.send(h11.EndOfMessage()))
-    response = await next_event(http, reader)
-    if not isinstance(response, h11.Response):
-        raise OSError("it was closed")
+    await far.write(http.send(request) + http.send(h11.EndOfMessage()))
+    try:
+        while not isinstance(response := http.next_event(), h11.Response):
+            if response is h11.NEED_DATA:
+                if not (data := await far.read()):
+                    raise OSError("it was closed")
+                http.receive_data(data)
+    except h11.RemoteProtocolError as error:
+        raise OSError(f"HTTP/1.1 failed: {error}") from None
     if response.status_code >= 300:
         reason = response.reason.decode(errors="replace")
         raise OSError(f"the proxy answered {response.status_code} {reason}".strip())
-
-
-async def _relay(near: Streams, far: Streams) -> None:
-    async def copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError):
-            while (data := await reader.read(READ_BYTES)) and not writer.is_closing():
-                writer.write(data)
-                await writer.drain()
-
-    copies = [asyncio.create_task(copy(near[0], far[1])), asyncio.create_task(copy(far[0], near[1]))]
-    try:
-        await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in copies:
-            task.cancel()
-        near[1].close()  # After what the server last said has been delivered.
-        far[1].transport.abort()
+    return http.trailing_data[0]

@@ -16,7 +16,7 @@ import re
 import socket
 import ssl
 from collections.abc import Callable
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, suppress
 from functools import lru_cache, partial
 from http import HTTPStatus
 from ipaddress import IPv6Address
@@ -27,6 +27,7 @@ import uvloop
 
 from meganode.fleet.serving.errors import StatusError
 from meganode.fleet.serving.server import NOTHING_LISTENS, Server
+from meganode.rpc import plain_socket
 from meganode.rpc.tls import open_server_context
 from meganode.sandbox.kubelets import layout
 
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
 _CONNECT = re.compile(rb"CONNECT (?:\[([0-9a-fA-F:.]+)\]|([\w.-]{1,253})):(\d{1,5}) HTTP/1\.[01]\r\n")
 _TLS_HANDSHAKE = b"\x16"
 _HEAD_BYTES_MAX = 4096
-_BUFFER_BYTES = 1 << 16
 # Of those that are being set up or copied. The server has its own limit.
 _CONNECTIONS_MAX = 400
 _SETUP_TIMEOUT_S = 10
@@ -147,19 +147,7 @@ async def _connect(client: socket.socket, far: socket.socket, target: Destinatio
             await _answer(client, f"502 {error.strerror or 'No answer'}")
             return
         await _answer(client, "200 OK")
-        near_reader, near_writer = await asyncio.open_connection(sock=client, limit=_BUFFER_BYTES)
-        with closing(near_writer):
-            far_reader, far_writer = await asyncio.open_connection(sock=far, limit=_BUFFER_BYTES)
-            await asyncio.gather(_copy(near_reader, far_writer), _copy(far_reader, near_writer))
-        await asyncio.gather(near_writer.wait_closed(), far_writer.wait_closed(), return_exceptions=True)
-
-
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """kube-apiserver closes no connection by halves, so the end of either direction ends both."""
-    with closing(writer), suppress(OSError):
-        while (data := await reader.read(_BUFFER_BYTES)) and not writer.is_closing():
-            writer.write(data)
-            await writer.drain()
+        await plain_socket.relay(client, plain_socket.PlainSocket(far))
 
 
 def certified_context(keys: Path, trusted: list[Path], host: str) -> ssl.SSLContext:

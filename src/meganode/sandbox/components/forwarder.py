@@ -12,10 +12,11 @@ _READ_BYTES = 256 << 10
 
 
 def _copy(source: socket.socket, target: socket.socket) -> None:
-    """When one direction ends, so does the other."""
+    """When one source ends, so do both directions."""
     with suppress(OSError):
         while data := source.recv(_READ_BYTES):
-            target.sendall(data)
+            with suppress(OSError):  # The target has closed, but its last output may still be unread.
+                target.sendall(data)
     for each in (source, target):
         with suppress(OSError):
             each.shutdown(socket.SHUT_RDWR)
