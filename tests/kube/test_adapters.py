@@ -67,6 +67,10 @@ async def test_writes_are_guarded_and_say_why_they_failed(connect, namespace):
         deleted = await results_of(partial(writer.delete, LEASES, keys, ["", "another", ""]))
         assert outcomes(deleted) == {1: Outcome.CONFLICT, 2: Outcome.NOT_FOUND}
         assert await cluster.get(LEASES, keys[0]) is None
+        stale = await results_of(partial(writer.delete, LEASES, keys[1:2], [""], versions=first.versions))
+        assert outcomes(stale) == {0: Outcome.CONFLICT}
+        await cluster.delete(LEASES, keys[1], metadata_of(read.values[1]).uid, version=second.versions[1])
+        assert await cluster.get(LEASES, keys[1]) is None
         assert (await results_of(partial(writer.create, LEASES, [], []))).versions == []
         assert writer.room == room
 

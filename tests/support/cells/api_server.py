@@ -148,8 +148,10 @@ class ApiServer:
             raise ClusterError(Outcome.CONFLICT, f"pod {key} cannot be bound")
         return self._store(actor, kinds.PODS, key, pb.Pod.FromString(value))
 
-    def delete(self, kind, key, uid="", grace_s=None, actor=USER):
+    def delete(self, kind, key, uid="", grace_s=None, actor=USER, version=0):
         stored, old = self.read(kind, key), self.get(kind, key)
+        if version not in (0, stored.version):
+            raise ClusterError(Outcome.CONFLICT, f'{kind.resource} "{key}" has been modified')
         if uid not in ("", _uid(old)):
             raise ClusterError(Outcome.CONFLICT, f'{kind.resource} "{key}" has another UID')
         new = decode(kind, stored.value)

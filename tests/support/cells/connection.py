@@ -179,9 +179,11 @@ class _Writer(Writer):
         bind = partial(self._server.bind, actor=self._actor)
         self._submit("bind", kinds.PODS, keys, done, bind, versions, nodes)
 
-    def delete(self, kind, keys, uids, done, *, grace_s=None):
-        delete = partial(self._server.delete, kind, grace_s=grace_s, actor=self._actor)
-        self._submit("delete", kind, keys, done, delete, uids)
+    def delete(self, kind, keys, uids, done, *, grace_s=None, versions=()):
+        def delete(key, uid, version):
+            return self._server.delete(kind, key, uid, grace_s, actor=self._actor, version=version)
+
+        self._submit("delete", kind, keys, done, delete, uids, versions or [0] * len(keys))
 
     def _submit(self, verb, kind, keys, done, perform, *columns):
         batch = PendingBatch(len(keys), done)

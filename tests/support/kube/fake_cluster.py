@@ -145,8 +145,10 @@ class _FakeWriter(Writer):
 
         self._submit("bind", PODS, keys, bind, done)
 
-    def delete(self, kind, keys, uids, done, *, grace_s=None):
+    def delete(self, kind, keys, uids, done, *, grace_s=None, versions=()):
         def delete(at, current, results):
+            if versions and current.version != versions[at]:
+                return Outcome.CONFLICT
             if uids[at] and metadata_of(current.value).uid != uids[at]:
                 return Outcome.CONFLICT
             rest = (

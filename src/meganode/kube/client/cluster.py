@@ -143,9 +143,18 @@ class Writer(ABC):
 
     @abstractmethod
     def delete(
-        self, kind: Kind, keys: Sequence[str], uids: Sequence[str], done: Done, *, grace_s: int | None = None
+        self,
+        kind: Kind,
+        keys: Sequence[str],
+        uids: Sequence[str],
+        done: Done,
+        *,
+        grace_s: int | None = None,
+        versions: Sequence[int] = (),
     ) -> None:
-        """Deletes each object if it has that UID (any, if empty), honouring finalizers and a pod's grace."""
+        """Deletes each object if it has that UID (any, if empty), honouring finalizers and a pod's grace.
+
+        With `versions`, it is a conflict if an object has changed since."""
 
     def patch(
         self, kind: Kind, keys: Sequence[str], change: Patch, done: Done, *, status: bool = False
@@ -304,8 +313,13 @@ class Cluster(ABC):
         submit = partial(self._shared_writer.patch, kind, [key], change, status=status)
         return (await _one(submit)).versions[0]
 
-    async def delete(self, kind: Kind, key: str, uid: str = "", *, grace_s: int | None = None) -> None:
-        await _one(partial(self._shared_writer.delete, kind, [key], [uid], grace_s=grace_s))
+    async def delete(
+        self, kind: Kind, key: str, uid: str = "", *, grace_s: int | None = None, version: int = 0
+    ) -> None:
+        versions = [version] if version else []
+        await _one(
+            partial(self._shared_writer.delete, kind, [key], [uid], grace_s=grace_s, versions=versions)
+        )
 
     @cached_property
     def _shared_writer(self) -> Writer:

@@ -152,7 +152,14 @@ class _Writer(Writer):
         self._cluster.listener.bind(found, [node_of[key] for key in found])
 
     def delete(
-        self, kind: Kind, keys: Sequence[str], uids: Sequence[str], done: Done, *, grace_s: int | None = None
+        self,
+        kind: Kind,
+        keys: Sequence[str],
+        uids: Sequence[str],
+        done: Done,
+        *,
+        grace_s: int | None = None,
+        versions: Sequence[int] = (),
     ) -> None:
         self._cluster.listener.evict(self._answer(keys, done))
 

@@ -61,8 +61,12 @@ class _Protobuf:
         _consume(received, used)
         return Events(changes, version, failure)
 
-    def delete_options(self, uid: str, grace_s: int | None, policy: str | None = None) -> bytes:
+    def delete_options(
+        self, uid: str, grace_s: int | None, policy: str | None = None, version: int | None = None
+    ) -> bytes:
         preconditions = pb.Preconditions(uid=uid) if uid else None
+        if version:
+            preconditions = pb.Preconditions(uid=uid or None, resourceVersion=str(version))
         options = pb.DeleteOptions(
             gracePeriodSeconds=grace_s, preconditions=preconditions, propagationPolicy=policy
         )
@@ -129,8 +133,13 @@ class _Json:
                 changes.values.append(None if event.type == "DELETED" else value)
         return Events(changes, version, None)
 
-    def delete_options(self, uid: str, grace_s: int | None, policy: str | None = None) -> bytes:
-        options = {"gracePeriodSeconds": grace_s, "preconditions": {"uid": uid or None}}
+    def delete_options(
+        self, uid: str, grace_s: int | None, policy: str | None = None, version: int | None = None
+    ) -> bytes:
+        preconditions = {"uid": uid or None}
+        if version:
+            preconditions["resourceVersion"] = str(version)
+        options = {"gracePeriodSeconds": grace_s, "preconditions": preconditions}
         return msgspec.json.encode({**options, "propagationPolicy": policy} if policy else options)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from itertools import zip_longest
 from urllib.parse import quote
 
 from meganode.kube.client.api import codec
@@ -93,11 +94,19 @@ class ApiWriter(Writer):
         self._submit("POST", PODS, keys, bodies, done, b"/binding")
 
     def delete(
-        self, kind: Kind, keys: Sequence[str], uids: Sequence[str], done: Done, *, grace_s: int | None = None
+        self,
+        kind: Kind,
+        keys: Sequence[str],
+        uids: Sequence[str],
+        done: Done,
+        *,
+        grace_s: int | None = None,
+        versions: Sequence[int] = (),
     ) -> None:
         # Unlike other kinds, a Job leaves its pods behind by default.
         policy = "Background" if kind is JOBS else None
-        bodies = [encoding_of(kind).delete_options(uid, grace_s, policy) for uid in uids]
+        options, pairs = encoding_of(kind).delete_options, zip_longest(uids, versions)
+        bodies = [options(uid, grace_s, policy, version) for uid, version in pairs]
         self._submit("DELETE", kind, keys, bodies, done)
 
     def _users(self, keys: Sequence[str]) -> Sequence[bytes] | None:

@@ -95,9 +95,26 @@ class DirectWriter(Writer):
         self._write(PODS, sent_keys, sent_versions, list(filter(None, bound)), merge)
 
     def delete(
-        self, kind: Kind, keys: Sequence[str], uids: Sequence[str], done: Done, *, grace_s: int | None = None
+        self,
+        kind: Kind,
+        keys: Sequence[str],
+        uids: Sequence[str],
+        done: Done,
+        *,
+        grace_s: int | None = None,
+        versions: Sequence[int] = (),
     ) -> None:
         wanted = dict(zip(keys, uids, strict=True))
+        seen = dict(zip(keys, versions, strict=True)) if versions else {}
+
+        def read_unchanged(keys: Sequence[str], done: Done) -> None:
+            def check(found: Results) -> None:
+                for at, key in enumerate(keys):
+                    if at not in found.failures and found.versions[at] != seen[key]:
+                        found.failures[at] = Failure(Outcome.CONFLICT, f"{kind.name} {key} has changed")
+                done(found)
+
+            self.read(kind, keys, check)
 
         def change(key: str, value: bytes) -> bytes | None:
             if kind.custom:
@@ -111,7 +128,8 @@ class DirectWriter(Writer):
         def write(keys: Sequence[str], versions: Sequence[int], values: Sequence[bytes], done: Done) -> None:
             self._write(kind, keys, versions, [value or None for value in values], done)
 
-        GuaranteedUpdate(partial(self.read, kind), write, keys, change, done).begin()
+        read = read_unchanged if seen else partial(self.read, kind)
+        GuaranteedUpdate(read, write, keys, change, done).begin()
 
     def _was_read(
         self,
