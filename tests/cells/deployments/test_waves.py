@@ -104,6 +104,39 @@ async def test_a_cell_that_does_not_stay_healthy_halts_the_wave(harm, cause):
         assert (web.images()["b"], web.rollout_status()) == (IMAGE, "failed")
 
 
+@pytest.mark.parametrize("image", [BAD_IMAGE, NEW])
+@on_asyncio
+async def test_draining_the_waves_cell_halts_it_until_it_is_resumed(image):
+    async with running(6, nodes=THREE) as web:
+        web.set_image(image)
+        await web.rig.advance(5)
+        assert web.images() == {"a": image, "b": IMAGE, "c": IMAGE}
+        web.mark("a", names.DRAINING)
+        await web.rig.advance(30)
+        assert (web.images(), web.spread()) == ({"b": IMAGE, "c": IMAGE}, {"b": 3, "c": 3})
+        assert "in cell a: its replicas were moved before it had baked" in await web.halted()
+
+        web.pause()
+        await web.rig.advance(1)
+        web.pause(False)
+        await web.rig.advance(5)
+        assert web.images() == {"b": image, "c": IMAGE}
+
+
+@on_asyncio
+async def test_a_wave_does_not_begin_in_a_cell_that_is_being_left():
+    def change(one):
+        one.metadata.annotations[names.WEIGHTS] = "a=0"
+        one.spec.template.spec.containers[0].image = NEW
+
+    async with running(6, nodes=THREE) as web:
+        seen = set()
+        web.rig.cells["a"].observers.append(lambda _: seen.add(web.images().get("a", IMAGE)))
+        web.edit(change)
+        await web.rolled_out()
+        assert (seen, web.spread()) == ({IMAGE}, {"b": 3, "c": 3})
+
+
 @on_asyncio
 async def test_a_pod_that_is_replaced_does_not_halt_the_wave():
     async with running(4) as web:

@@ -128,7 +128,7 @@ class Scenario:
         await check_quiet(rig)
 
     def _resume_waves(self):
-        """A wave halts when its cell is lost. The user ends that by pausing the rollout and resuming it."""
+        """A wave halts when its cell is lost or drained. The user ends that by pausing and resuming it."""
         for key, found in self.rig.parent.all(kinds.DEPLOYMENTS).items():
             wave = state_of(found).wave
             paused = not found.spec.paused and bool(wave) and "lost" in wave.halted

@@ -52,9 +52,9 @@ class Web:
     def annotate(self, name, value):
         self.edit(lambda one: one.metadata.annotations.update({name: value}))
 
-    def mark(self, cell, annotation):
+    def mark(self, cell, annotation, value="true"):
         def change(profile):
-            profile["metadata"].setdefault("annotations", {})[annotation] = "true"
+            profile["metadata"].setdefault("annotations", {})[annotation] = value
 
         self.rig.parent.edit(kinds.CLUSTER_PROFILES, f"{names.NAMESPACE}/{cell}", change)
 

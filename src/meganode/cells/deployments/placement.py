@@ -103,11 +103,7 @@ class Placement:
         return Limit(self._cap, f"{names.MAX_SHARE} allows it {self._cap}")
 
     def _why_excluded(self, name: str) -> str:
-        if self._cells[name].is_draining:
-            return "it is draining"
-        if not matches(self._policy.selector, self._cells[name].labels):
-            return f"it does not match {names.CELL_SELECTOR}"
-        return "" if self._policy.weight(name, 1) else "its weight is 0"
+        return why_excluded(name, self._cells[name], self._policy)
 
     def _why_closed(self, name: str) -> str:
         cell = self._cells[name]
@@ -186,6 +182,15 @@ class Placement:
             is_needless = is_empty and (state.replicas or self._why_excluded(name))
             if not share.wanted and (is_needless or cell.is_lost or cell.refusal):
                 del state.shares[name]
+
+
+def why_excluded(name: str, cell: Observation, policy: Policy) -> str:
+    """Why the cell is to have no replicas at all, or "" if it may have some."""
+    if cell.is_draining:
+        return "it is draining"
+    if not matches(policy.selector, cell.labels):
+        return f"it does not match {names.CELL_SELECTOR}"
+    return "" if policy.weight(name, 1) else "its weight is 0"
 
 
 def _running(share: Share, cell: Observation) -> int:

@@ -8,7 +8,7 @@ from meganode.cells.deployments import health, intent, policy, revisions, status
 from meganode.cells.deployments.events import events_between
 from meganode.cells.deployments.history import History
 from meganode.cells.deployments.observations import Copy, Observation, brief
-from meganode.cells.deployments.placement import Placement
+from meganode.cells.deployments.placement import Placement, why_excluded
 from meganode.cells.deployments.state import State, state_of
 from meganode.cells.deployments.survey import Survey
 from meganode.cells.parent import Parent
@@ -60,12 +60,15 @@ class Reconciler:
         await self._survey.fill_in_pods(deployment, state, cells, bake_s, deadline_s)
         if connected_at is not None:
             waves.judge(state, cells, bake_s, deadline_s, now)
-        waves.advance(state, cells, now)
+        excluded = {name: why for name, cell in cells.items() if (why := why_excluded(name, cell, steering))}
+        # The wave goes to one of these only below, if its replicas have found no other cell.
+        waves.advance(state, cells, now, avoided=excluded)
         placement = Placement(state, steering, cells, deadline_s, now, key)
         if placement.needs_offers:
             asked = {name: templates.get(state.template_for(name)) for name in placement.candidates}
             await self._survey.fill_in_capacities(deployment, state, cells, asked)
         moves = placement.decide()
+        waves.halt_if_emptied(state, cells, excluded)
         waves.advance(state, cells, now)
         if problem is None and (no_room := placement.problem()):
             problem = status.Problem("NoRoom", no_room)

@@ -6,6 +6,8 @@ rolling ---------------> baking ---------------------------> done, and the next 
    `------> halted <--------'        until the template changes, or a pause is ended
 """
 
+from collections.abc import Collection
+
 from meganode.cells.deployments import health
 from meganode.cells.deployments.observations import Observation, Observations
 from meganode.cells.deployments.state import Bake, Share, State, Wave
@@ -66,7 +68,18 @@ def judge(state: State, cells: Observations, bake_s: float, deadline_s: float, n
     state.note_progress(now)
 
 
-def advance(state: State, cells: Observations, now: float) -> None:
+def halt_if_emptied(state: State, cells: Observations, excluded: dict[str, str]) -> None:
+    """After placement. A cell that had to give up its replicas has proved nothing about the template."""
+    wave = state.wave
+    if wave is None or wave.halted or wave.cell not in excluded or cells[wave.cell].copy is None:
+        return
+    share = state.shares.get(wave.cell)
+    if not (share and share.replicas) and _remaining(state):
+        why = excluded[wave.cell]
+        wave.halted = f"in cell {wave.cell}: its replicas were moved before it had baked, as {why}"
+
+
+def advance(state: State, cells: Observations, now: float, avoided: Collection[str] = ()) -> None:
     """Goes on to the next cell, if the wave is between two."""
     wave = state.wave
     if wave is None or wave.halted or state.paused:
@@ -90,7 +103,7 @@ def advance(state: State, cells: Observations, now: float) -> None:
     # A cell that has the target from an earlier wave, and has not baked it, need not be joined by another.
     unproven = [name for name in holders if name not in wave.done and name not in remaining]
     candidates = remaining if wave.done else remaining + unproven
-    if reachable := [name for name in candidates if cells[name].is_reachable]:
+    if reachable := [name for name in candidates if cells[name].is_reachable and name not in avoided]:
         wave.cell = min(reachable, key=urgency)
         state.shares[wave.cell].change_template(state.target, now)
         state.note_progress(now)
