@@ -141,6 +141,8 @@ class CellSync:
                 self._wants.delivery_changed(self._name, uid)
 
     def _namespace_changed(self, name: str) -> None:
+        if name not in self.view.namespaces.objects:
+            self.view.deleting.pop(name, None)
         if self._session:
             self._session.writer.saw(kinds.NAMESPACES, name)
             self.touch(name)

@@ -48,6 +48,8 @@ class CellView:
             kind: Cache(message_type, partial(is_ours, identity=identity))
             for kind, message_type in MESSAGE_TYPES.items()
         }
+        # By name, the UID of each namespace whose deletion was sent, and may yet be applied.
+        self.deleting: dict[str, str] = {}
         self._selector = f"{names.PARENT}={identity}"
         self._secrets: dict[str, _Secrets] = {}
         # The objects of workloads: each one's source, and the reverse.

@@ -127,6 +127,13 @@ def written_over(existing: Any, copy: Copy) -> Any:
     return message
 
 
+def without_hash(existing: Any) -> Any:
+    """Whoever wants such a copy has to write it again."""
+    message = _clone(existing)
+    del message.metadata.annotations[names.HASH]
+    return message
+
+
 def fingerprint(existing: Any, copy: Copy) -> str:
     """Of the parts that the parent decides, to notice that someone in the cell has changed them."""
     return _digest(_decided(existing, copy))

@@ -81,6 +81,8 @@ class NamespaceSync:
     async def _open(self, may_write: bool) -> Trouble | None:
         """Makes the namespace if it is needed, and sees to it that our Secrets in it are watched."""
         name, view, cluster = self._name, self._view, self._cluster
+        if self._active and name in view.deleting:
+            await self._finish_deletion()
         if name not in view.namespaces.objects and may_write and self._active:
             source = self._sources.namespaces.objects.get(name)
             labels = ownership_labels(self._sources.identity, source.metadata.uid if source else "")
@@ -97,6 +99,17 @@ class NamespaceSync:
                 await self._bind(found)
             await view.watch_secrets(found)
         return None
+
+    async def _finish_deletion(self) -> None:
+        """A late deletion would take all that we put in, so an empty namespace is deleted and made anew."""
+        found = self._view.namespaces.objects.get(self._name)
+        if found is not None and found.metadata.uid == self._view.deleting[self._name]:
+            try:
+                await self._delete_namespace()
+            except ClusterError as error:
+                if error.outcome is not Outcome.REFUSED:
+                    raise
+        self._view.deleting.pop(self._name, None)
 
     async def _bind(self, found: pb.Namespace) -> None:
         name, identity = self._name, self._sources.identity
@@ -124,13 +137,10 @@ class NamespaceSync:
         uid, workload = source_uid_of(found), found.metadata.annotations.get(names.WORKLOAD)
 
         async def remove() -> Trouble | None:
-            if (
-                workload
-                and uid not in self._wants
-                and not await self._sources.is_gone(self._name, workload, uid)
-            ):
+            is_final = bool(workload) and uid not in self._wants
+            if is_final and not await self._sources.is_gone(self._name, workload, uid):
                 return RETRY
-            return await self._writer.remove(reference[0], found)
+            return await self._writer.remove(reference[0], found, is_final=is_final)
 
         if not is_terminating(found):
             await self._note(reference, self._attempt(remove(), "a deletion"))
@@ -171,6 +181,7 @@ class NamespaceSync:
             return None
         if not await namespaces.is_empty(self._cluster, name):
             return RETRY
+        self._view.deleting[name] = found.metadata.uid
         await self._writer.send(
             "delete", lambda: self._cluster.delete(kinds.NAMESPACES, name, found.metadata.uid)
         )

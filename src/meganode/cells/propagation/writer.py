@@ -10,6 +10,7 @@ from meganode.cells.cache import Cache
 from meganode.cells.propagation import copies
 from meganode.cells.propagation.copies import Copy
 from meganode.kube.client.cluster import Cluster, ClusterError, Outcome
+from meganode.kube.types import kinds
 from meganode.kube.types import objects_pb2 as pb
 from meganode.kube.types.kinds import Kind, object_key, split_key
 from meganode.runtime.backoff import Backoff
@@ -111,7 +112,12 @@ class CopyWriter:
             memory.quiet_until = self._clock.monotonic() + memory.backoff.next_s()
         return trouble
 
-    async def remove(self, kind: Kind, existing: Any) -> Trouble | None:
+    async def remove(self, kind: Kind, existing: Any, *, is_final: bool = False) -> Trouble | None:
+        """`is_final` says that this copy can never be wanted again.
+
+        Any other must survive a deletion that the cell applies late. So one pass takes its hash away,
+        and the next deletes that version. Any leader that wants it back writes it, which ends that version.
+        """
         cache, key, uid = self._caches[kind], _key(existing), existing.metadata.uid
 
         def is_leaving() -> bool:
@@ -119,9 +125,14 @@ class CopyWriter:
             return found is None or found.metadata.uid != uid or copies.is_terminating(found)
 
         try:
-            if not is_leaving():
-                await self.send("delete", lambda: self._cluster.delete(kind, key, uid))
-                await self.wait_until(kind, key, is_leaving)
+            if is_leaving():
+                return None
+            version = 0 if is_final else cache.versions[key]
+            # A Job's copy is of one attempt, so its hash is never wanted again.
+            if not is_final and kind is not kinds.JOBS and await self._remove_hash(kind, key):
+                return RETRY
+            await self.send("delete", lambda: self._cluster.delete(kind, key, uid, version=version))
+            await self.wait_until(kind, key, is_leaving)
         except (ClusterError, TimeoutError) as error:
             return trouble_of(error, f"to delete {kind.name} {existing.metadata.name}")
         return None
@@ -148,6 +159,22 @@ class CopyWriter:
                     changed.clear()
         finally:
             self._waiting.pop((kind, key), None)
+
+    async def _remove_hash(self, kind: Kind, key: str) -> bool:
+        """Returns whether it wrote. A cell may refuse updates, and must still be cleaned."""
+        cache = self._caches[kind]
+        existing, seen = cache.objects[key], cache.versions[key]
+        if names.HASH not in existing.metadata.annotations:
+            return False
+        value = copies.without_hash(existing).SerializeToString()
+        try:
+            version: int = await self.send("update", lambda: self._cluster.update(kind, key, seen, value))
+        except ClusterError as error:
+            if error.outcome is Outcome.REFUSED:
+                return False
+            raise
+        await self.wait_until(kind, key, lambda: cache.versions.get(key) != seen or version == seen)
+        return version != seen
 
     async def _write(self, copy: Copy, memory: _Memory, earlier_needs: str) -> Trouble | None:
         cluster, cache, kind, key = self._cluster, self._caches[copy.kind], copy.kind, _key(copy.message)
@@ -186,7 +213,7 @@ class CopyWriter:
                     memory.quiet_until = 0
                 # A dependent that was made anew in the parent may differ in a field that cannot change.
                 if error.outcome is Outcome.REFUSED and is_another:
-                    return await self.remove(kind, existing) or RETRY
+                    return await self.remove(kind, existing, is_final=True) or RETRY
                 raise
         await self.wait_until(kind, key, lambda: cache.versions.get(key, 0) >= version)
         # A later version may hold someone's edit, so it is judged as after a restart.
