@@ -34,6 +34,11 @@ def keep_alive(tcp: socket.socket, *, idle_s: int, interval_s: int, probes: int)
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
 
 
+def notice_lost_server(tcp: socket.socket) -> None:
+    """For a client with no PING of its own, as in HTTP/1.1. It takes 30 s."""
+    keep_alive(tcp, idle_s=15, interval_s=5, probes=3)
+
+
 def bind(url: Url) -> socket.socket:
     listener = _bind_unix(url.socket_path) if url.is_unix else _bind_tcp(url.host, url.port)
     listener.listen(_BACKLOG)

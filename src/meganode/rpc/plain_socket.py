@@ -8,7 +8,7 @@ import asyncio
 import socket
 from contextlib import closing, suppress
 
-from meganode.rpc._sockets import keep_alive
+from meganode.rpc._sockets import notice_lost_server
 from meganode.rpc.urls import Url
 
 READ_BYTES = 1 << 16
@@ -46,7 +46,7 @@ async def connect(url: Url) -> socket.socket:
             raise ConnectionResetError("it was closed")
         connected: socket.socket = transport.get_extra_info("socket").dup()
     if not url.is_unix:
-        keep_alive(connected, idle_s=15, interval_s=5, probes=3)
+        notice_lost_server(connected)
     return connected
 
 

@@ -6,7 +6,7 @@ import ssl
 
 import h11
 
-from meganode.rpc._sockets import keep_alive
+from meganode.rpc._sockets import notice_lost_server
 from meganode.rpc.plain_socket import PlainSocket, connect, relay
 from meganode.rpc.proxy import Proxy
 from meganode.rpc.tls_socket import TlsSocket
@@ -14,7 +14,7 @@ from meganode.rpc.urls import Url
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
-READ_BYTES = 1 << 18
+_READ_BYTES = 1 << 18
 HEADER_BYTES_MAX = 1 << 16
 
 # The loop keeps only weak references to its tasks.
@@ -41,8 +41,7 @@ async def open_streams(
         raise OSError("it was closed")
     connected = streams[1].get_extra_info("socket")
     if connected is not None and connected.family != socket.AF_UNIX:
-        # HTTP/1.1 has no PING, so only TCP can tell that a quiet watch's server has vanished.
-        keep_alive(connected, idle_s=15, interval_s=5, probes=3)
+        notice_lost_server(connected)
     return streams
 
 
@@ -78,7 +77,7 @@ async def next_event(http: h11.Connection, reader: asyncio.StreamReader) -> obje
         while True:
             event = http.next_event()
             if event is h11.NEED_DATA:
-                http.receive_data(await reader.read(READ_BYTES))
+                http.receive_data(await reader.read(_READ_BYTES))
             elif not isinstance(event, h11.InformationalResponse):
                 return event
     except h11.RemoteProtocolError as error:
