@@ -51,7 +51,7 @@ async def connect(url: Url) -> socket.socket:
 
 
 async def relay(accepted: socket.socket, server: PlainSocket, early_output: bytes = b"") -> None:
-    """Copies both ways until the client, which closes no connection by halves, is done. Closes neither."""
+    """Copies both ways until the client closes, taking a half-close for a full one. Closes neither socket."""
     client = PlainSocket(accepted)
 
     async def pass_output() -> None:
@@ -59,7 +59,7 @@ async def relay(accepted: socket.socket, server: PlainSocket, early_output: byte
             await client.write(early_output)
             while data := await server.read():
                 await client.write(data)
-        # By halves, since a client whose write fails may not read the rest.
+        # Only a half-close: after a full one, a client whose write fails may not read the rest.
         with suppress(OSError):
             accepted.shutdown(socket.SHUT_WR)
         deadline.reschedule(asyncio.get_running_loop().time() + _LINGER_S)

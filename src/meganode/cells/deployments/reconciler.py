@@ -61,7 +61,7 @@ class Reconciler:
         if connected_at is not None:
             waves.judge(state, cells, bake_s, deadline_s, now)
         excluded = {name: why for name, cell in cells.items() if (why := why_excluded(name, cell, steering))}
-        # The wave goes to one of these only below, if its replicas have found no other cell.
+        # An excluded cell joins the wave only after placement, if its replicas found no other cell.
         waves.advance(state, cells, now, avoided=excluded)
         placement = Placement(state, steering, cells, deadline_s, now, key)
         if placement.needs_offers:
