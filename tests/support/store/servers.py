@@ -7,12 +7,15 @@ with servers.store(tmp_path, "--durability", "memory") as store:
 import os
 import ssl
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+
+import psutil
 
 from meganode.sandbox.components import binaries
 from meganode.sandbox.supervisor import addresses
 from meganode.sandbox.supervisor.processes import MEGANODE, Supervisor
+from tests.support.kube.cluster import eventually, is_gone
 from tests.support.store.independent_client import Client
 
 _NAME = "server"
@@ -48,6 +51,12 @@ def mutual_tls(authority):
     context = ssl.create_default_context(cafile=authority.certificate)
     context.load_cert_chain(pair.certificate, pair.key)
     return [*flags, "--trusted-ca-file", authority.certificate, "--client-cert-auth"], context
+
+
+def _children_of(child):
+    with suppress(psutil.NoSuchProcess):
+        return [each.pid for each in psutil.Process(child.pid).children()] if child.running else []
+    return []
 
 
 class Server:
@@ -95,8 +104,11 @@ class Server:
         return self.child.exit_status
 
     def kill(self):
+        """Returns once its connections are closed. A store's watchdog holds them, and dies a moment later."""
         if _NAME in self._processes.children:
+            watchdogs = _children_of(self.child)
             self._processes.stop(_NAME, kill=True)
+            eventually(lambda: all(map(is_gone, watchdogs)), interval_s=0.005)
 
     def crash_and_restart(self):
         self.kill()
