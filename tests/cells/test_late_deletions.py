@@ -74,16 +74,23 @@ async def test_a_dependent_that_is_needed_again_stays():
         assert a.get(kinds.CONFIG_MAPS, "default/settings")
 
 
+@pytest.mark.parametrize("leader", ["same", "new"])
 @on_asyncio
-async def test_a_namespace_that_is_needed_again_keeps_its_pods():
+async def test_a_namespace_that_is_needed_again_keeps_its_pods(leader):
     async with Rig(a=1) as rig:
-        late = LateDeletions(rig.cells["a"], kinds.NAMESPACES)
-        rig.serve()
+        late, web = LateDeletions(rig.cells["a"], kinds.NAMESPACES), Web(rig)
         rig.parent.apply(namespace("team"), deployment("web", 1, namespace="team"))
         await rig.until(rig.running)
         rig.parent.delete(kinds.DEPLOYMENTS, "team/web")
         await rig.until(lambda: late.held)
         rig.parent.apply(deployment("web", 1, namespace="team"))
+        if leader == "new":
+            # The share is on record and the cell is away, so this leader wants it before it sees the cell.
+            await rig.advance(1)
+            rig.cells["a"].link.freeze()
+            web.restart_parent()
+            await rig.advance(25)
+            rig.cells["a"].link.heal()
         await rig.advance(5)
         late.hold_no_more()
         await rig.until(rig.running)
@@ -91,6 +98,23 @@ async def test_a_namespace_that_is_needed_again_keeps_its_pods():
         late.land()
         await rig.advance(10)
         assert {pod.metadata.uid for pod in rig.running().values()} == before
+
+
+@pytest.mark.parametrize("held", ["a copy", "a stranger's object"])
+@on_asyncio
+async def test_a_new_leader_keeps_a_namespace_that_holds_something(held):
+    async with Rig(a=1) as rig:
+        a, web = rig.cells["a"], Web(rig)
+        rig.parent.apply(namespace("team"), deployment("web", 1, namespace="team"))
+        await rig.until(rig.running)
+        uid = a.get(kinds.NAMESPACES, "team").metadata.uid
+        web.process.kill()
+        if held != "a copy":
+            a.apply(config_map("theirs", "team"))
+            a.delete(kinds.DEPLOYMENTS, "team/web")
+        web.restart_parent()
+        await rig.advance(30)
+        assert (a.get(kinds.NAMESPACES, "team").metadata.uid, rig.spread()) == (uid, {"a": 1})
 
 
 @on_asyncio

@@ -48,8 +48,9 @@ class CellView:
             kind: Cache(message_type, partial(is_ours, identity=identity))
             for kind, message_type in MESSAGE_TYPES.items()
         }
-        # By name, the UID of each namespace whose deletion was sent, and may yet be applied.
+        # By name, the UID of each namespace whose deletion may have been sent, and may yet be applied.
         self.deleting: dict[str, str] = {}
+        self._identity, self._was_listed = identity, False
         self._selector = f"{names.PARENT}={identity}"
         self._secrets: dict[str, _Secrets] = {}
         # The objects of workloads: each one's source, and the reverse.
@@ -67,6 +68,14 @@ class CellView:
                 tasks.create_task(cluster.labelled_watch(kind, watches[-1], self._selector))
         for watch in watches:
             await watch.listed.wait()
+        if not self._was_listed:
+            self._was_listed = True
+            # An earlier leader may have sent the deletion of any namespace of ours that it had emptied.
+            self.deleting = {
+                name: found.metadata.uid
+                for name, found in self.namespaces.objects.items()
+                if is_ours(found, self._identity) and not self.copies_in(name)
+            }
 
     def index(self, kind: Kind, key: str) -> set[str]:
         """Takes note of a changed copy, and returns the UIDs of the workloads that had or have it."""
