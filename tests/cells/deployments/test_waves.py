@@ -1,9 +1,13 @@
+from contextlib import asynccontextmanager
+from functools import partial
+
 import pytest
 
 from meganode.cells import names
 from meganode.kube.types import kinds
+from tests.support.cells.rig import Rig
 from tests.support.cells.stand_ins import BAD_IMAGE
-from tests.support.cells.web import KEY, REVISION, running
+from tests.support.cells.web import KEY, REVISION, Web, running
 from tests.support.cells.workloads import IMAGE, deployment
 from tests.support.loops import on_asyncio
 
@@ -104,37 +108,152 @@ async def test_a_cell_that_does_not_stay_healthy_halts_the_wave(harm, cause):
         assert (web.images()["b"], web.rollout_status()) == (IMAGE, "failed")
 
 
-@pytest.mark.parametrize("image", [BAD_IMAGE, NEW])
+def reached(web, image):
+    """The cells in which a pod with this image is created from now on."""
+    cells = set()
+
+    def observe(name, write):
+        if write.kind is kinds.PODS and write.new and write.new.spec.containers[0].image == image:
+            cells.add(name)
+
+    for name, cell in web.rig.cells.items():
+        cell.observers.append(partial(observe, name))
+    return cells
+
+
+async def drain(web):
+    web.mark("a", names.DRAINING)
+
+
+async def scale_down(web):
+    web.scale(2)
+
+
+async def scale_to_zero_and_back_elsewhere(web):
+    web.scale(0)
+    web.mark("a", names.CORDONED)
+    await web.rig.advance(5)
+    web.scale(4)
+
+
+async def outweigh(web):
+    web.annotate(names.WEIGHTS, "b=100,c=100")
+
+
+async def weigh_nothing(web):
+    web.annotate(names.WEIGHTS, "a=0")
+
+
+async def deselect(web):
+    web.annotate(names.CELL_SELECTOR, "size=large")
+
+
+async def lose_while_paused(web):
+    web.pause()
+    web.rig.cells["a"].link.cut()
+
+
+async def remove_at_zero(web):
+    web.scale(0)
+    await web.rig.advance(5)
+    web.rig.parent.delete(kinds.CLUSTER_PROFILES, f"{names.NAMESPACE}/a")
+    await web.rig.advance(5)
+    web.scale(4)
+
+
+@asynccontextmanager
+async def smallest_in_a():
+    async with Rig(a=1) as rig:
+        for name in "bc":
+            rig.add_cell(name, 3, {"size": "large"})
+        web = Web(rig, {"bake_time_s": 20, "grace_period_s": 30})
+        await web.create(7)
+        assert web.spread() == {"a": 1, "b": 3, "c": 3}
+        yield web
+
+
+@pytest.mark.parametrize(
+    ("empty", "image", "cause"),
+    [
+        (drain, BAD_IMAGE, "it is draining"),
+        (drain, NEW, "it is draining"),
+        (scale_down, BAD_IMAGE, "the shares changed"),
+        (scale_down, NEW, "the shares changed"),
+        (scale_to_zero_and_back_elsewhere, NEW, "the shares changed"),
+        (outweigh, NEW, "the shares changed"),
+        (weigh_nothing, NEW, "its weight is 0"),
+        (deselect, NEW, "it does not match"),
+        (lose_while_paused, NEW, "it is lost"),
+        (remove_at_zero, NEW, "it is lost"),
+    ],
+)
 @on_asyncio
-async def test_draining_the_waves_cell_halts_it_until_it_is_resumed(image):
-    async with running(6, nodes=THREE) as web:
+async def test_emptying_the_waves_cell_halts_it_until_it_is_resumed(empty, image, cause):
+    async with smallest_in_a() as web:
+        cells = reached(web, image)
         web.set_image(image)
         await web.rig.advance(5)
-        assert web.images() == {"a": image, "b": IMAGE, "c": IMAGE}
-        web.mark("a", names.DRAINING)
-        await web.rig.advance(30)
-        assert (web.images(), web.spread()) == ({"b": IMAGE, "c": IMAGE}, {"b": 3, "c": 3})
-        assert "in cell a: its replicas were moved before it had baked" in await web.halted()
+        await empty(web)
+        await web.rig.advance(45)
+        assert cells == {"a"}
+        message = await web.halted()
+        assert f"in cell a: it was left with no replicas before it had baked, as {cause}" in message
 
         web.pause()
         await web.rig.advance(1)
         web.pause(False)
         await web.rig.advance(5)
-        assert web.images() == {"b": image, "c": IMAGE}
+        assert cells in ({"a", "b"}, {"a", "c"})
 
 
 @on_asyncio
-async def test_a_wave_does_not_begin_in_a_cell_that_is_being_left():
+async def test_a_wave_waits_at_zero_replicas_and_then_bakes_anew_in_the_same_cell():
+    async with running(6, nodes=THREE) as web:
+        cells = reached(web, NEW)
+        await baking(web)
+        web.scale(0)
+        await web.rig.advance(30)
+        assert web.rollout_status() == "done"
+        for name in "bc":  # Now a will not have the smallest share.
+            web.rig.cells[name].delete(kinds.NODES, f"{name}-0")
+        await web.rig.advance(1)
+        web.scale(7)
+        await web.rig.advance(19)
+        assert (cells, web.spread()) == ({"a"}, {"a": 3, "b": 2, "c": 2})
+        await web.rolled_out()
+
+
+@on_asyncio
+async def test_the_first_cell_bakes_even_if_the_others_lose_their_replicas():
     def change(one):
-        one.metadata.annotations[names.WEIGHTS] = "a=0"
+        one.spec.replicas = 1
         one.spec.template.spec.containers[0].image = NEW
 
     async with running(6, nodes=THREE) as web:
+        cells = reached(web, NEW)
+        web.edit(change)
+        await web.rig.advance(10)
+        [first] = cells
+        web.scale(6)
+        await web.rig.advance(5)
+        assert cells == {first}
+        await web.rolled_out()
+
+
+@pytest.mark.parametrize(("weights", "replicas"), [("a=0", 7), ("b=100,c=100", 7), (None, 2)])
+@on_asyncio
+async def test_a_wave_does_not_begin_in_a_cell_that_is_being_left(weights, replicas):
+    def change(one):
+        one.metadata.annotations.update({names.WEIGHTS: weights} if weights else {})
+        one.spec.replicas = replicas
+        one.spec.template.spec.containers[0].image = NEW
+
+    async with smallest_in_a() as web:
         seen = set()
         web.rig.cells["a"].observers.append(lambda _: seen.add(web.images().get("a", IMAGE)))
         web.edit(change)
         await web.rolled_out()
-        assert (seen, web.spread()) == ({IMAGE}, {"b": 3, "c": 3})
+        assert (seen, set(web.spread())) == ({IMAGE}, {"b", "c"})
 
 
 @on_asyncio

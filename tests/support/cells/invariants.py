@@ -70,6 +70,8 @@ class Invariants:
             wave, image = state_of(new).wave, new.spec.template.spec.containers[0].image
             if wave and image == BAD_IMAGE and status.observedGeneration == new.metadata.generation:
                 assert not wave.done, f"{write.key} has taken a bad image past {wave.done}"
+            if old:
+                _check_wave(write.key, state_of(old), state_of(new))
             # Each cell may round its surge up.
             self._replicas_max[uid] = most = max(self._replicas_max[uid], new.spec.replicas)
             limit = most * 1.25 + len(self._rig.cells)
@@ -117,6 +119,17 @@ class Invariants:
             and attempt_id(other) == attempt_id(pod)
         ]
         assert len(twins) == 1, f"one attempt has an index twice: {twins}"
+
+
+def _check_wave(key, before, after):
+    """A wave that has not halted takes its template to no further cell until the present one is done."""
+    was, wave = before.wave, after.wave
+    if not (was and wave) or was.halted or before.target != after.target:
+        return
+    had = {name for name, share in before.shares.items() if share.template == before.target}
+    has = {name for name, share in after.shares.items() if share.template == after.target}
+    if was.cell in had and before.shares[was.cell].observed and has - had - {*wave.done}:
+        assert was.cell in wave.done, f"{key} went on to {has - had}, though {was.cell} is not done"
 
 
 def unsettled(rig):

@@ -128,10 +128,11 @@ class Scenario:
         await check_quiet(rig)
 
     def _resume_waves(self):
-        """A wave halts when its cell is lost or drained. The user ends that by pausing and resuming it."""
+        """A wave halts when its cell is lost or emptied. The user ends that by pausing and resuming it."""
         for key, found in self.rig.parent.all(kinds.DEPLOYMENTS).items():
             wave = state_of(found).wave
-            paused = not found.spec.paused and bool(wave) and "lost" in wave.halted
+            is_halted = bool(wave) and ("lost" in wave.halted or "no replicas" in wave.halted)
+            paused = is_halted and not found.spec.paused
             if paused != found.spec.paused:
                 self.rig.parent.edit(
                     kinds.DEPLOYMENTS, key, lambda one, to=paused: setattr(one.spec, "paused", to)

@@ -61,8 +61,9 @@ class Reconciler:
         if connected_at is not None:
             waves.judge(state, cells, bake_s, deadline_s, now)
         excluded = {name: why for name, cell in cells.items() if (why := why_excluded(name, cell, steering))}
-        # An excluded cell joins the wave only after placement, if its replicas found no other cell.
-        waves.advance(state, cells, now, avoided=excluded)
+        # A cell that placement may empty joins the wave only afterwards, if it still has replicas.
+        may_empty_any = state.rebalance or state.unplaced < 0
+        waves.advance(state, cells, now, avoided=cells if may_empty_any else excluded)
         placement = Placement(state, steering, cells, deadline_s, now, key)
         if placement.needs_offers:
             asked = {name: templates.get(state.template_for(name)) for name in placement.candidates}

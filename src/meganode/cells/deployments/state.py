@@ -54,6 +54,8 @@ class Wave(msgspec.Struct, omit_defaults=True):
     bake: Bake | None = None
     halted: str = ""
     """Why."""
+    must_bake: bool = False
+    """Whether it began with replicas in several cells. Then the first bakes, even if it is the last too."""
 
 
 class Backoff(msgspec.Struct):

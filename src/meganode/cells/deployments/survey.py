@@ -51,7 +51,7 @@ class Survey:
 
         async def look(name: str) -> None:
             share, cell = state.shares[name], cells[name]
-            is_judged = wave is not None and wave.cell == name
+            is_judged = wave is not None and wave.cell == name and share.replicas > 0
             bake = wave.bake if wave and is_judged else None
             is_rolled_out = is_judged and health.is_rolled_out(share, cell)
             is_slow = health.waited_s(share, now) >= min(health.PATIENCE_S, deadline_s)

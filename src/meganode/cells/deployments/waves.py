@@ -20,7 +20,7 @@ def aim(state: State, template: str, now: float) -> None:
     state.target, state.progressed_at, state.backoffs = template, now, {}
     is_running = state.replicas and any(share.wanted for share in state.shares.values())
     if is_running and template != state.stable:
-        state.wave = Wave()
+        state.wave = Wave(must_bake=len(_holders(state)) > 1)
     else:
         _finish(state, now)
 
@@ -30,6 +30,8 @@ def set_paused(state: State, paused: bool, now: float) -> None:
         state.restart_deadlines(now)
         if state.wave and state.wave.halted:
             state.wave.halted, state.wave.bake = "", None
+            if state.wave.cell not in _holders(state):
+                state.wave.cell = ""
     state.paused = paused
 
 
@@ -55,7 +57,7 @@ def judge(state: State, cells: Observations, bake_s: float, deadline_s: float, n
     if not health.is_rolled_out(share, cell):
         return
     # The last cell does not bake, since there is none left to protect.
-    if wave.bake or _remaining(state):
+    if wave.bake or _remaining(state) or (wave.must_bake and not wave.done):
         if cell.pods is None:
             return
         wave.bake = wave.bake or Bake(now, cell.pods.restarts, cell.pods.created_by)
@@ -70,25 +72,27 @@ def judge(state: State, cells: Observations, bake_s: float, deadline_s: float, n
 
 def halt_if_emptied(state: State, cells: Observations, excluded: dict[str, str]) -> None:
     """After placement. A cell that had to give up its replicas has proved nothing about the template."""
-    wave = state.wave
-    if wave is None or wave.halted or wave.cell not in excluded or cells[wave.cell].copy is None:
+    wave, holders = state.wave, _holders(state)
+    if wave is None or wave.halted or not wave.cell or wave.cell in holders:
         return
-    share = state.shares.get(wave.cell)
-    if not (share and share.replicas) and _remaining(state):
-        why = excluded[wave.cell]
-        wave.halted = f"in cell {wave.cell}: its replicas were moved before it had baked, as {why}"
+    wave.bake = None
+    if not holders:
+        return  # The wave waits, and goes on in the same cell if that gets replicas again.
+    cell = cells.get(wave.cell)
+    has_refused = cell is not None and cell.refusal and cell.copy is None  # So it never ran the template.
+    if has_refused or not _remaining(state):
+        wave.cell = ""
+        return
+    why = "it is lost" if cell is None or cell.is_lost else excluded.get(wave.cell, "the shares changed")
+    wave.halted = f"in cell {wave.cell}: it was left with no replicas before it had baked, as {why}"
 
 
 def advance(state: State, cells: Observations, now: float, avoided: Collection[str] = ()) -> None:
     """Goes on to the next cell, if the wave is between two."""
     wave = state.wave
-    if wave is None or wave.halted or state.paused:
+    if wave is None or wave.cell or wave.halted or state.paused:
         return
-    holders = [name for name, share in state.shares.items() if share.replicas]
-    if wave.cell in holders:
-        return
-    wave.cell, wave.bake = "", None
-    remaining = _remaining(state)
+    holders, remaining = _holders(state), _remaining(state)
     if holders and wave.done and not remaining:
         _finish(state, now)
         return
@@ -107,6 +111,10 @@ def advance(state: State, cells: Observations, now: float, avoided: Collection[s
         wave.cell = min(reachable, key=urgency)
         state.shares[wave.cell].change_template(state.target, now)
         state.note_progress(now)
+
+
+def _holders(state: State) -> list[str]:
+    return [name for name, share in state.shares.items() if share.replicas]
 
 
 def _remaining(state: State) -> list[str]:
