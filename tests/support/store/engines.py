@@ -29,7 +29,7 @@ from urllib.parse import quote
 import psutil
 
 from meganode.sandbox.components import binaries
-from tests.support.kube.cluster import eventually, is_gone
+from tests.support.kube.cluster import eventually
 from tests.support.store.servers import Server, etcd_program, mutual_tls
 
 _POSTGRES = "postgresql 18.*"
@@ -185,6 +185,8 @@ class Postgres(Server):
             self.sql(f"ALTER SYSTEM SET {name} = '{value}'")
             self.sql("SELECT pg_reload_conf()")
             eventually(lambda name=name, value=value: self.sql(f"SHOW {name}") == value)
+        # Commits wait for a standby only once the checkpointer has read the settings too.
+        self.sql("CHECKPOINT")
 
     def frozen(self):
         return _frozen(self.child.pid)
@@ -198,15 +200,6 @@ class Postgres(Server):
     def stop(self):
         os.kill(self.child.pid, signal.SIGINT)  # SIGTERM would wait for clients to leave
         return super().stop()
-
-    def kill(self):
-        """Each backend leads a process group of its own, and would outlive the server for a moment."""
-        backends = psutil.Process(self.child.pid).children() if self.child and self.child.running else []
-        super().kill()
-        for backend in backends:
-            with suppress(psutil.NoSuchProcess):
-                backend.kill()
-        eventually(lambda: all(is_gone(backend.pid) for backend in backends))
 
     def _client(self, program, *arguments):
         return [self._programs / program, "-h", self._home, "-p", self._port, "-U", self.user, *arguments]

@@ -53,12 +53,6 @@ def mutual_tls(authority):
     return [*flags, "--trusted-ca-file", authority.certificate, "--client-cert-auth"], context
 
 
-def _children_of(child):
-    with suppress(psutil.NoSuchProcess):
-        return [each.pid for each in psutil.Process(child.pid).children()] if child.running else []
-    return []
-
-
 class Server:
     """Keeps its port and its data directory across restarts. `command` may be changed between them."""
 
@@ -104,11 +98,17 @@ class Server:
         return self.child.exit_status
 
     def kill(self):
-        """Returns once its connections are closed. A store's watchdog holds them, and dies a moment later."""
-        if _NAME in self._processes.children:
-            watchdogs = _children_of(self.child)
-            self._processes.stop(_NAME, kill=True)
-            eventually(lambda: all(map(is_gone, watchdogs)), interval_s=0.005)
+        """Its children too: a store's watchdog and PostgreSQL's backends keep its connections open."""
+        if _NAME not in self._processes.children:
+            return
+        children = []
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(self.child.pid).children() if self.child.running else []
+        self._processes.stop(_NAME, kill=True)
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        eventually(lambda: all(is_gone(child.pid) for child in children), interval_s=0.005)
 
     def crash_and_restart(self):
         self.kill()
