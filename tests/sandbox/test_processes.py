@@ -129,3 +129,18 @@ def test_children_die_with_a_killed_parent(tmp_path):
         eventually(lambda: psutil.Process(pid).name() == "sleep", interval_s=0.01)
         parent.kill()
     eventually(lambda: is_gone(pid))
+
+
+def test_a_signal_that_another_thread_receives_ends_a_long_sleep():
+    """The kernel may choose any thread, as when a suspended job is killed."""
+    script = """if True:
+        import pathlib, signal, tempfile, threading
+        from meganode.sandbox.supervisor.processes import Supervisor
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with tempfile.TemporaryDirectory() as logs:
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            Supervisor(pathlib.Path(logs)).sleep(3600)
+    """
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=30)
+    assert "KeyboardInterrupt" in ended.stderr

@@ -235,8 +235,10 @@ class Supervisor:
         while True:
             self._some_exit.clear()
             self.check()
-            if not self._some_exit.wait(deadline - time.monotonic()):
+            if (left_s := deadline - time.monotonic()) <= 0:
                 return
+            # Only the main thread runs signal handlers, and a signal that another receives does not wake it.
+            self._some_exit.wait(min(left_s, _POLL_INTERVAL_MAX_S))
 
     def wait_until_ready(self, name: str, is_ready: Callable[[], bool], timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
