@@ -98,7 +98,7 @@ class Server:
         return self.child.exit_status
 
     def kill(self):
-        """Its children too: a store's watchdog and PostgreSQL's backends keep its connections open."""
+        """Kills it and its children, since a watchdog or a PostgreSQL backend holds connections open."""
         if _NAME not in self._processes.children:
             return
         children = []

@@ -55,7 +55,7 @@ class Wave(msgspec.Struct, omit_defaults=True):
     halted: str = ""
     """Why."""
     must_bake: bool = False
-    """Whether it began with replicas in several cells. Then the first bakes, even if it is the last too."""
+    """Set if several cells had replicas at the start. The first then bakes even if the others lose theirs."""
 
 
 class Backoff(msgspec.Struct):

@@ -237,7 +237,7 @@ class Supervisor:
             self.check()
             if (left_s := deadline - time.monotonic()) <= 0:
                 return
-            # Only the main thread runs signal handlers, and a signal that another receives does not wake it.
+            # Wake often: a signal sent to another thread is handled only once the main thread runs.
             self._some_exit.wait(min(left_s, _POLL_INTERVAL_MAX_S))
 
     def wait_until_ready(self, name: str, is_ready: Callable[[], bool], timeout_s: float) -> None:
